@@ -1,0 +1,6 @@
+# Later entries win, and the command line wins over all. Other defaults are in retort/config.py.
+defaults:
+  - _self_
+  - model: null
+  - method: lora
+  - recipe: null

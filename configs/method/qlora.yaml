@@ -1,0 +1,5 @@
+# @package _global_
+method:
+  name: qlora
+train:
+  learning_rate: 2e-4

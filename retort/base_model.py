@@ -1,0 +1,142 @@
+"""What can be known of a base model without its weights, and the refusals that follow from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub import errors as hub_errors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+from retort.chat_template import choose_template
+from retort.config import ModelConfig
+from retort.encoding import Encoder, TemplateMismatch
+from retort.errors import InputError, first_line
+from retort.files import digest, file_digest, read_json
+
+MODEL_FILES = {".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".py"}
+NOISE_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str  # a hub id or an absolute folder
+    commit: str | None
+    trust_remote_code: bool
+    config: PreTrainedConfig
+    encoder: Encoder
+
+    @staticmethod
+    def resolve(wanted: ModelConfig) -> "BaseModel":
+        folder = Path(wanted.name).expanduser()
+        if folder.suffix.lower() == ".gguf":
+            raise _quantized(wanted.name, "GGUF")
+        is_local = folder.is_dir()
+        config_file = _local_config(folder) if is_local else _hub_config(wanted)
+        name, commit = (str(folder.resolve()), None) if is_local else (wanted.name, config_file.parent.name)
+        source = {"revision": commit, "trust_remote_code": wanted.trust_remote_code}
+        try:
+            _refuse_quantized(wanted.name, read_json(config_file))
+            config = _without_dropout(AutoConfig.from_pretrained(name, **source))
+            tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"model.name: {wanted.name} runs code from its own repository. "
+                    "If you trust that code, set model.trust_remote_code=true."
+                ) from error
+            raise InputError(f"model.name: {wanted.name} can't be loaded: {first_line(error)}") from error
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise InputError(f"model.name: {wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
+        tokenizer.chat_template = choose_template(tokenizer, wanted.template)
+        try:
+            return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer))
+        except TemplateMismatch as error:
+            raise InputError(f"model.template={wanted.template}: {error}") from error
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def fingerprint(self) -> str:
+        """Changes whenever the weights or the tokenizer do."""
+        if self.commit:
+            return self.commit
+        files = sorted(path for path in Path(self.name).iterdir() if path.suffix in MODEL_FILES and path.is_file())
+        return digest({path.name: file_digest(path) for path in files})
+
+    def skeleton(self) -> PreTrainedModel:
+        """The model's shapes, with no weights behind them."""
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+        except ValueError as error:
+            kind = self.config.model_type
+            raise InputError(f"model.name: {self.name} is a {kind} model, not a causal language model.") from error
+
+
+def _local_config(folder: Path) -> Path:
+    if not (folder / "config.json").is_file():
+        raise _no_config(str(folder), [path.name for path in folder.iterdir()])
+    return folder / "config.json"
+
+
+def _hub_config(wanted: ModelConfig) -> Path:
+    name = wanted.name
+    access = (
+        f"If it is gated or private, ask for access at https://huggingface.co/{name}, "
+        "then run `hf auth login` or set HF_TOKEN."
+    )
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=wanted.revision))
+    except hub_errors.HFValidationError as error:
+        raise InputError(f"model.name: {name} is neither a folder nor a hub id.") from error
+    except hub_errors.GatedRepoError as error:
+        raise InputError(f"model.name: you have no access to {name}. {access}") from error
+    except hub_errors.RevisionNotFoundError as error:
+        raise InputError(f"model.revision: {name} has no branch, tag or commit {wanted.revision}.") from error
+    except hub_errors.RemoteEntryNotFoundError as error:
+        raise _no_config(name, _hub_files(wanted)) from error
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        raise InputError(
+            f"model.name: {name} is not a folder, and the hub didn't hand it over. Check the name and the network. "
+            + access
+        ) from error
+
+
+def _hub_files(wanted: ModelConfig) -> list[str]:
+    try:
+        return huggingface_hub.list_repo_files(wanted.name, revision=wanted.revision)
+    except hub_errors.HfHubHTTPError:
+        return []
+
+
+def _no_config(name: str, files: list[str]) -> InputError:
+    if any(file.lower().endswith(".gguf") for file in files):
+        return _quantized(name, "GGUF")
+    if "adapter_config.json" in files:
+        return InputError(f"model.name: {name} is an adapter. Name its base model, or merge the two first.")
+    return InputError(f"model.name: {name} has no config.json, so it is not a transformers model.")
+
+
+def _refuse_quantized(name: str, config: dict[str, Any]) -> None:
+    for part in (config, config.get("text_config") or {}):
+        if quantization := part.get("quantization_config") or part.get("quantization"):
+            flagged = quantization.get("load_in_4bit") or quantization.get("load_in_8bit")
+            raise _quantized(name, quantization.get("quant_method") or ("bitsandbytes" if flagged else "low-bit"))
+
+
+def _quantized(name: str, method: str) -> InputError:
+    return InputError(
+        f"model.name: {name} was saved quantized ({method}). Its weights are already rounded, so it can't be tuned "
+        "in full or merged without loss. Name the original 16-bit model; method=qlora quantizes it at load."
+    )
+
+
+def _without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    text = config.get_text_config()
+    for key, value in text.to_dict().items():
+        if any(word in key for word in NOISE_KEYS) and isinstance(value, float):
+            setattr(text, key, 0.0)
+    return config

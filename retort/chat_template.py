@@ -1,0 +1,42 @@
+"""Choosing the chat template that a model is trained, gated and served with."""
+
+import re
+from datetime import date
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from retort import bundled
+from retort.errors import InputError, suggest
+from retort.files import read_users_text
+
+BUILT_IN = ("llama2", "chatml", "plain")
+PINNED_DATE = date(2024, 7, 26)  # what Llama 3's templates fall back on
+
+
+def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> str:
+    if choice == "auto" and tokenizer.chat_template:
+        template = tokenizer.get_chat_template()
+    elif choice == "auto" or choice in BUILT_IN:
+        template = _built_in(tokenizer, "plain" if choice == "auto" else choice)
+    elif Path(choice).suffix or bundled.locate(choice).is_file():
+        template = read_users_text("model.template", choice)
+    else:
+        raise InputError(f"model.template={choice} is unknown. {suggest(choice, ['auto', *BUILT_IN])}")
+    return _pin_date(template)
+
+
+def _built_in(tokenizer: PreTrainedTokenizerBase, name: str) -> str:
+    if name == "chatml" and "<|im_end|>" not in tokenizer.get_added_vocab():
+        raise InputError(
+            "model.template=chatml ends turns with <|im_end|>, which this model's tokenizer doesn't have. "
+            "Use model.template=plain."
+        )
+    template = (bundled.folder("templates") / f"{name}.jinja").read_text(encoding="utf-8")
+    expects_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return "{{- bos_token -}}\n" + template if expects_bos and "bos_token" not in template else template
+
+
+def _pin_date(template: str) -> str:
+    """A template that prints today's date would serve other tokens tomorrow than it was trained on."""
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(PINNED_DATE.strftime(call[2])), template)

@@ -1,0 +1,73 @@
+"""What every command does around its job: help, config, quiet libraries and the exit code."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from retort import __version__, bundled
+from retort.compose import compose
+from retort.config import Config
+from retort.console import complain, console
+from retort.errors import Exit, InputError, RetortError
+
+KEYS = """\
+Common keys (docs/config.md has them all):
+  data.path=FILE              JSONL or CSV; data.prompt and data.completion name its columns
+  model.name=ID               a hub id or a folder
+  method=full|lora|qlora      how to tune; lora by default
+  train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
+  eval.gates.NAME.metric=...  exact_match or loss, with .min, .max or .vs=base
+  out=FOLDER                  runs/<recipe>-<hash> by default; the same command again resumes it
+  dry_run=true                show the plan and stop
+
+Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."""
+
+
+def run_command(name: str, purpose: str, job: Callable[[Config], Exit], arguments: Sequence[str] | None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments):
+        console.print(_help(name, purpose), soft_wrap=True)
+        return Exit.DONE if arguments else Exit.BAD_INPUT
+    if "--version" in arguments:
+        console.print(f"retort {__version__}")
+        return Exit.DONE
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        config = compose(arguments)
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError("Retort runs as one process on one device. Start it without torchrun or accelerate.")
+        quiet_libraries()
+        return job(config)
+    except RetortError as error:
+        complain(str(error))
+        return error.exit_code
+    except KeyboardInterrupt:
+        complain("Stopped. Finished stages are kept: run the same command to go on.")
+        return Exit.STOPPED
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def quiet_libraries() -> None:
+    """Call before importing them, since they read these variables once."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
+    if os.environ.get("RETORT_DEBUG"):
+        return
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _help(name: str, purpose: str) -> str:
+    # A recipe opens with two comment lines: its command, then what it does.
+    recipes = [
+        f"  {recipe:<16}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
+        for recipe, path in bundled.recipes().items()
+    ]
+    usage = f"Usage: python -m {name} [recipe=NAME or FILE] [key=value ...]"
+    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", KEYS])

@@ -1,0 +1,147 @@
+"""From a command line to a typed Config. This is the only module that knows Hydra."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import hydra
+import pydantic
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from retort import bundled
+from retort.config import Config, Gate, MethodConfig
+from retort.errors import InputError, first_line, suggest
+
+GROUPS = ("method", "model")
+HINTS = {
+    "model.name": "Set it to a hub id or a folder, or start from recipe=quickstart.",
+    "data.path": "Set it to a JSONL or CSV file, or start from recipe=quickstart.",
+}
+
+
+def compose(arguments: Sequence[str]) -> Config:
+    pairs = [_split(argument) for argument in arguments]
+    recipe = dict(pairs).get("recipe")
+    overrides = [_override(key, value) for key, value in pairs if key != "recipe"]
+    try:
+        with hydra.initialize_config_dir(str(bundled.folder("configs")), version_base="1.3"):
+            if recipe is not None:
+                ConfigStore.instance().store("chosen", _load_recipe(recipe), group="recipe", package="_global_")
+                overrides.insert(0, "recipe=chosen")
+            tree = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(f"The config can't be put together: {first_line(error)}") from error
+    config = _typed(tree)
+    _refuse_adapter_keys(config.method, [key for key, _ in pairs])
+    return config
+
+
+def _split(argument: str) -> tuple[str, str]:
+    key, equals, value = argument.partition("=")
+    if not equals or key.startswith(("-", "~")):
+        raise InputError(f"{argument!r} is not a setting. Write key=value, as in train.epochs=3, or see --help.")
+    return key.lstrip("+"), value
+
+
+def _override(key: str, value: str) -> str:
+    if key == "method.name":
+        key = "method"
+    if key in GROUPS:
+        return f"{key}={_choice(key, value)}"
+    # With ++, Hydra lets new keys through: gates have free names, and the schema explains typos better.
+    override = f"++{key}={value}"
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+    except OverrideParseException as error:
+        if value.startswith(("[", "{", "'", '"')) or "'" in value:
+            raise InputError(f"{key}={value} can't be parsed. Check its brackets and quotes.") from error
+        return f"++{key}='{value}'"  # "tickets (1).csv" is text, though Hydra's grammar disagrees
+    if parsed.is_sweep_override():
+        raise InputError(f"{key}={value} gives several values. For a list, write {key}=[{value}].")
+    return override
+
+
+def _choice(group: str, value: Any) -> str:
+    choices = sorted(path.stem for path in (bundled.folder("configs") / group).glob("*.yaml"))
+    if value not in choices:
+        hint = f" For any other model, write model.name={value}." if group == "model" else ""
+        raise InputError(f"{group}={value} is unknown. {suggest(str(value), choices)}{hint}")
+    return str(value)
+
+
+def _load_recipe(name: str) -> dict[Any, Any]:
+    recipes = bundled.recipes()
+    path = recipes.get(name) or Path(name).expanduser()
+    if not path.is_file():
+        hint = "" if path.suffix else f" {suggest(name, recipes)}"
+        raise InputError(f"recipe={name} is neither a bundled recipe nor a file.{hint}")
+    try:
+        loaded = OmegaConf.load(path)
+    except (yaml.YAMLError, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid UTF-8 YAML: {' '.join(str(error).split())}") from error
+    recipe = OmegaConf.to_container(loaded)
+    if not isinstance(loaded, DictConfig) or not isinstance(recipe, dict):
+        raise InputError(f"{path} must hold keys and values, as in 'data: {{path: rows.jsonl}}'.")
+    return {"name": path.stem, **_lift_groups(recipe)}
+
+
+def _lift_groups(recipe: dict[Any, Any]) -> dict[Any, Any]:
+    """Let `method: qlora` in a recipe choose the group, as `method=qlora` does on the command line."""
+    chosen = {group: recipe.pop(group) for group in GROUPS if isinstance(recipe.get(group), str)}
+    if isinstance(recipe.get("method"), dict) and "name" in recipe["method"]:
+        chosen["method"] = recipe["method"].pop("name")
+    lifted = [{f"override /{group}": _choice(group, value)} for group, value in chosen.items()]
+    return {**recipe, "defaults": [*recipe.get("defaults", []), *lifted]}
+
+
+def _typed(tree: Any) -> Config:
+    try:
+        return pydantic.TypeAdapter(Config).validate_python({"model": {}, "data": {}, **tree})
+    except pydantic.ValidationError as error:
+        raise InputError("\n".join(_explain(error))) from error
+
+
+def _explain(error: pydantic.ValidationError) -> Iterator[str]:
+    problems: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        keys, siblings = _known_part(problem["loc"])
+        if problem["type"] == "unexpected_keyword_argument":
+            unknown = str(problem["loc"][-1])
+            yield f"{'.'.join([*keys, unknown])} is not a key. {suggest(unknown, siblings)}"
+        else:
+            problems.setdefault(".".join(keys), []).append(problem)
+    for key, found in problems.items():
+        if found[0]["type"] == "missing":
+            yield f"{key} is not set. {HINTS.get(key, '')}".strip()
+        elif found[0]["type"] == "value_error":
+            yield f"{key}: {found[0]['ctx']['error']}."
+        else:
+            wanted = ", or ".join(problem["msg"].removeprefix("Input should ") for problem in found)
+            yield f"{key} is {found[0]['input']!r}, but should {wanted}."
+
+
+def _known_part(location: Sequence[str | int]) -> tuple[list[str], list[str]]:
+    """The keys at the start of an error's location that the schema knows, and the keys that may follow them."""
+    keys: list[str] = []
+    schema: Any = Config
+    for key in map(str, location):
+        if keys == ["eval", "gates"]:
+            schema = Gate
+        elif dataclasses.is_dataclass(schema) and key in get_type_hints(schema):
+            schema = get_type_hints(schema)[key]
+        else:
+            break
+        keys.append(key)
+    return keys, [field.name for field in dataclasses.fields(schema)] if dataclasses.is_dataclass(schema) else []
+
+
+def _refuse_adapter_keys(method: MethodConfig, keys: Sequence[str]) -> None:
+    ignored = [key for key in keys if key.startswith("method.") and key != "method.name"]
+    if method.name == "full" and ignored:
+        raise InputError(f"{ignored[0]} has no effect with method=full. Remove it, or choose method=lora.")

@@ -1,0 +1,128 @@
+"""The config schema: every key, its default and its limits. docs/config.md is the manual for it."""
+
+from dataclasses import field
+from typing import Annotated, Any, Literal, dataclass_transform
+
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def section(cls: type[Any]) -> Any:
+    rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+@section
+class ModelConfig:
+    name: str
+    revision: str | None = None
+    template: str = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    trust_remote_code: bool = False
+
+
+@section
+class MethodConfig:
+    name: Literal["full", "lora", "qlora"] = "lora"
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    dropout: Fraction = 0
+    targets: Names = ("all-linear",)
+    rslora: bool = False
+    dora: bool = False
+
+
+@section
+class DataConfig:
+    path: Names
+    validation: float | str = 0.1
+    test: float | str = 0.1
+    prompt: Names = ()
+    completion: Names = ()
+    system_file: str | None = None
+    max_length: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise ValueError("path names no file")
+        shares = [share for share in (self.validation, self.test) if not isinstance(share, str)]
+        if any(share < 0 for share in shares) or sum(shares) >= 1:
+            raise ValueError("validation and test are each a file or a fraction, and the fractions add up to under 1")
+        if self.test == 0:
+            raise ValueError("test can't be 0, because the gates need test rows; give a fraction or a file")
+
+
+@section
+class TrainConfig:
+    learning_rate: PositiveFloat  # its default comes with the method, from configs/method
+    batch_size: PositiveInt = 16
+    epochs: PositiveFloat = 2
+    max_steps: PositiveInt | None = None
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: Fraction = 0.05
+    weight_decay: NonNegativeFloat = 0
+    max_grad_norm: NonNegativeFloat = 1
+    validate_every: PositiveInt | None = None
+    validation_rows: PositiveInt = 1000
+    patience: NonNegativeInt = 3
+    save_every: PositiveInt = 200
+    pack_tokens: PositiveInt | Literal["auto"] = "auto"
+    fast_path: bool = True
+
+
+@section
+class Gate:
+    metric: str
+    min: float | None = None
+    max: float | None = None
+    vs: Literal["base"] | None = None
+    margin: NonNegativeFloat | None = None
+    interval: bool = True
+
+    def __post_init__(self) -> None:
+        bounded = self.min is not None or self.max is not None
+        if bounded == (self.vs is not None):
+            raise ValueError("a gate takes either min or max, or vs; write two gates to ask for both")
+        if self.margin is not None and self.vs is None:
+            raise ValueError("margin only goes with vs")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("min is above max")
+
+
+@section
+class EvalConfig:
+    gates: dict[str, Gate | None] = field(default_factory=dict)  # null switches off a recipe's gate
+    max_new_tokens: PositiveInt | None = None
+
+
+@section
+class WandbConfig:
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    project: str | None = None
+    entity: str | None = None
+    samples: NonNegativeInt = 0
+
+
+@section
+class Config:
+    model: ModelConfig
+    method: MethodConfig
+    data: DataConfig
+    train: TrainConfig
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    name: Annotated[str, Field(pattern=r"^[^/\\]+$")] = "run"
+    out: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dry_run: bool = False
+
+
+def as_plain(value: Any) -> Any:
+    """A section, or any other dataclass, as the dicts and lists that JSON and YAML hold."""
+    return pydantic.TypeAdapter(type(value)).dump_python(value, mode="json")

@@ -1,0 +1,62 @@
+"""What a person sees. Text goes through here as text: rich's markup and terminal escapes in it stay inert."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+PLAIN_LINE_SECONDS = 30
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+# Called with the amount just done and a note such as the speed.
+Advance = Callable[[int, str], None]
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def say(label: str, text: str, style: str = "") -> None:
+    console.print(Text.assemble((f"{label:<9}", "bold cyan"), (printable(text), style)), soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    errors.print(Text(printable(text), "red"), soft_wrap=True)
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
+    """A bar on a terminal; in a log, a plain line now and then."""
+    if not console.is_terminal:
+        yield _PlainProgress(label, total, done).advance
+        return
+    columns = (
+        TextColumn(f"{label:<8}", style="bold cyan", markup=False),
+        BarColumn(bar_width=24),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(compact=True),
+        TextColumn("left  {task.description}", markup=False),
+    )
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=300) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda amount, note: bar.update(task, advance=amount, description=note)
+
+
+class _PlainProgress:
+    def __init__(self, label: str, total: int, done: int) -> None:
+        self.label, self.total, self.done, self.done_at_start = label, total, done, done
+        self.started = self.shown = time.monotonic()
+
+    def advance(self, amount: int, note: str) -> None:
+        self.done += amount
+        now = time.monotonic()
+        if now - self.shown >= PLAIN_LINE_SECONDS and self.done > self.done_at_start:
+            self.shown = now
+            left = (now - self.started) / (self.done - self.done_at_start) * (self.total - self.done)
+            say(self.label, f"{self.done}/{self.total}  {timedelta(seconds=round(left))} left  {note}".rstrip())

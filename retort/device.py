@@ -1,0 +1,61 @@
+"""Where a model runs, and at what precision."""
+
+import gc
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from retort.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str
+    precision: str
+
+    @staticmethod
+    def choose(kind: str = "auto", precision: str = "auto") -> "Device":
+        if kind == "auto":
+            kind = "cuda" if torch.cuda.is_available() else "cpu"
+        elif kind == "cuda" and not torch.cuda.is_available():
+            raise InputError(f"device=cuda, but {why_no_gpu()}.")
+        if precision == "auto" and kind == "cuda":
+            precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        elif precision == "auto":
+            precision = "fp32"
+        if (kind, precision) == ("cpu", "fp16"):
+            raise InputError("model.precision=fp16 needs a GPU for loss scaling. On a CPU, use fp32.")
+        return Device(kind, precision)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def place(self) -> str:
+        return "cuda:0" if self.kind == "cuda" else "cpu"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.kind, self.dtype, enabled=self.precision != "fp32")
+
+    def describe(self) -> str:
+        if self.kind == "cpu":
+            return f"CPU, {torch.get_num_threads()} threads, {self.precision}"
+        count = torch.cuda.device_count()
+        return f"{torch.cuda.get_device_name(0)}, {self.precision}" + (f" (first of {count} GPUs)" if count > 1 else "")
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"no GPU can be used: torch {torch.__version__} was built without CUDA"
+    return "no CUDA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+
+
+def release_memory() -> None:
+    """Models hold reference cycles, so dropping one doesn't free it."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,48 @@
+"""The ways a command can end."""
+
+from difflib import get_close_matches
+from collections.abc import Iterable
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    DONE = 0
+    BROKE = 1
+    BAD_INPUT = 2
+    NOT_PASSED = 3
+    STOPPED = 75
+
+
+class RetortError(Exception):
+    """An ending that one message explains: the place, the cause and the remedy, with no traceback."""
+
+    exit_code: Exit
+
+
+class InputError(RetortError):
+    """Bad config or input."""
+
+    exit_code = Exit.BAD_INPUT
+
+
+class RunError(RetortError):
+    """The run broke; what was finished is kept."""
+
+    exit_code = Exit.BROKE
+
+
+class Stopped(RetortError):
+    """A signal ended the run, and the same command goes on from there."""
+
+    exit_code = Exit.STOPPED
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows "X is unknown"."""
+    choices = list(known)
+    close = get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

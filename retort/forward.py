@@ -1,0 +1,104 @@
+"""Running a model on a Pack: by the fast path, or by the stock forward pass where that one can't be trusted."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft import PeftModel
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from retort.attention import IMPLEMENTATION, Layout, TreeAttention
+from retort.device import Device
+from retort.encoding import Encoded, Thread
+from retort.head import Head
+from retort.packing import Pack, cut_into_packs
+
+
+class Runner:
+    """A model with the way to run it. The model itself stays as stock code expects to find it."""
+
+    def __init__(self, model: PreTrainedModel | PeftModel, device: Device, *, fast: bool, autocast: bool) -> None:
+        self.model = model
+        self.causal_lm: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.device = device
+        self.fast = fast
+        self.autocast = autocast
+        self.head = Head(self.causal_lm)
+        # The class's own forward, whatever a trainer later sets on the instance.
+        self._stock_forward = type(self.causal_lm).forward
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device.place)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return self.device.autocast() if self.autocast else nullcontext()
+
+    @contextmanager
+    def attention(self) -> Iterator[None]:
+        """Hold this through the backward pass too, since checkpointed layers run again in it."""
+        config = self.causal_lm.config.get_text_config()
+        previous = config._attn_implementation
+        config._attn_implementation = IMPLEMENTATION if self.fast else previous
+        try:
+            yield
+        finally:
+            config._attn_implementation = previous
+
+    def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        with self.attention():
+            output = self.causal_lm.base_model(
+                input_ids=ids[None],
+                position_ids=positions[None],
+                # With a mask present, transformers adds no rule of its own for restarting positions.
+                attention_mask=torch.ones_like(ids[None]),
+                use_cache=False,
+                layout=layout,
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def cross_entropy(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the Pack's token losses, and each supervised token's own loss."""
+        targets, weights = self.tensor(pack.targets), self.tensor(pack.weights)
+        with self.precision():
+            if self.fast:
+                layout = TreeAttention(pack.tree, targets.device)
+                hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
+                return self.head.cross_entropy(hidden[self.tensor(pack.sources)], targets, weights)
+            losses = torch.cat([self._stock_losses(thread) for thread in pack.threads])
+        return (losses * weights).sum(), losses.detach()
+
+    def cut(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
+        if self.fast:
+            return cut_into_packs(threads, pack_tokens)
+        return [Pack.of(threads, [member]) for member in range(len(threads))]
+
+    @torch.no_grad()
+    def example_losses(self, examples: Sequence[Encoded], pack_tokens: int) -> Iterator[tuple[int, float]]:
+        """As each example is finished: its index, and the mean loss of its supervised tokens."""
+        self.model.eval()
+        threads = [thread for example in examples for thread in example.threads]
+        owners = [index for index, example in enumerate(examples) for _ in example.threads]
+        parts: dict[int, list[NDArray[np.float32]]] = {}
+        for pack in self.cut(threads, pack_tokens):
+            losses = self.cross_entropy(pack)[1].cpu().numpy()
+            ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
+            for member, part in zip(pack.members, np.split(losses, ends[:-1]), strict=True):
+                owner = owners[member]
+                parts.setdefault(owner, []).append(part)
+                if len(parts[owner]) == len(examples[owner].threads):
+                    yield owner, float(np.concatenate(parts.pop(owner)).mean())
+
+    def _stock_losses(self, thread: Thread) -> Tensor:
+        ids = self.tensor(thread.ids.astype(np.int64))
+        supervised = self.tensor(np.flatnonzero(thread.weights))
+        # Counted from the end, which is right whether or not the model honours logits_to_keep.
+        kept = len(thread) - int(np.flatnonzero(thread.weights)[0])
+        output = self._stock_forward(self.causal_lm, input_ids=ids[None, :-1], use_cache=False, logits_to_keep=kept)
+        logits = output.logits[0, supervised - len(thread)]
+        return functional.cross_entropy(logits.float(), ids[supervised], reduction="none")

@@ -1,0 +1,63 @@
+"""Loading weights: the base, and what a run saved."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedModel
+
+from retort.base_model import BaseModel
+from retort.device import Device
+from retort.errors import InputError, first_line
+
+NF4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+
+
+def load_weights(
+    base: BaseModel, device: Device, *, nf4: bool = False, dtype: torch.dtype | None = None, folder: Path | None = None
+) -> PreTrainedModel:
+    """The base's weights, or a full set of tuned ones from `folder`."""
+    name = str(folder or base.name)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=None if folder else base.commit,
+            config=None if folder else copy.deepcopy(base.config),
+            trust_remote_code=base.trust_remote_code,
+            dtype=dtype or device.dtype,
+            device_map=device.place,
+            quantization_config=BitsAndBytesConfig(**NF4, bnb_4bit_compute_dtype=device.dtype) if nf4 else None,
+            output_loading_info=True,
+        )
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The weights of {name} can't be loaded: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; they would be random.")
+    for module in model.modules():
+        # Else, on such CPUs, the first evaluation repacks 4-bit weights into a form that can't be trained.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    model.generation_config = _greedy(model, base)
+    return model
+
+
+def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> PreTrainedModel | PeftModel:
+    if (folder / "adapter_config.json").is_file():
+        return PeftModel.from_pretrained(load_weights(base, device, nf4=nf4), folder, torch_device=device.place)
+    return load_weights(base, device, folder=folder)
+
+
+def _greedy(model: PreTrainedModel, base: BaseModel) -> GenerationConfig:
+    """Decoding as the gates do it: greedy, and stopping on the token that training taught."""
+    tokenizer = base.encoder.tokenizer
+    usual = model.generation_config.eos_token_id
+    stops = [base.encoder.end_of_turn_id, tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
+    return GenerationConfig(
+        do_sample=False,
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=[stop for stop in dict.fromkeys(stops) if stop is not None],
+        pad_token_id=stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+    )

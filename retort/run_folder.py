@@ -1,0 +1,158 @@
+"""The folder that holds a run: its layout, its identity, and how it ended. docs/runs.md describes the format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import yaml
+from filelock import FileLock, Timeout
+
+from retort import __version__
+from retort.base_model import BaseModel
+from retort.config import Config, as_plain
+from retort.device import Device
+from retort.errors import Exit, InputError, RetortError
+from retort.files import PARTIAL, digest, existing_file, file_digest, read_json, write_json, write_text
+from retort.loading import NF4
+
+FORMAT_VERSION = 1
+LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
+LOCK = ".lock"
+# These change how a run is computed or stored, but not what it learns.
+INCIDENTAL = ("save_every", "pack_tokens", "fast_path")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    identity: dict[str, Any]
+
+    @staticmethod
+    def locate(config: Config, base: BaseModel) -> "RunFolder":
+        """Where this config's run lives. Nothing is written, and a folder that holds anything else is refused."""
+        identity = _identity(config, base)
+        path = Path(config.out).expanduser() if config.out else Path("runs") / f"{config.name}-{digest(identity)[:8]}"
+        folder = RunFolder(path, identity)
+        folder._refuse_foreign()
+        return folder
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def eval(self) -> Path:
+        return self.path / "eval"
+
+    @contextmanager
+    def open(self, config: Config) -> Iterator[None]:
+        """Claim the folder for this process, and record in it any error that ends the block."""
+        lock = FileLock(self.path / LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout as error:
+            raise InputError(f"out: another process is using {self.path}. Wait for it, or set another out.") from error
+        except OSError as error:
+            raise InputError(f"out: {self.path} can't be written: {error.strerror}.") from error
+        try:
+            self._refuse_foreign()
+            with self._recording_errors():
+                self._begin(config)
+                yield
+        finally:
+            lock.release()
+
+    def settle_precision(self, device: Device) -> None:
+        """Record the precision of the first training, and hold later commands to it."""
+        manifest = read_json(self.manifest)
+        settled = manifest.get("precision", device.precision)
+        if settled != device.precision and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+            raise InputError(
+                f"{self.path} was trained in {settled}, and this would go on in {device.precision}. "
+                f"Set model.precision={settled}, or set another out for a new run."
+            )
+        write_json(self.manifest, {**manifest, "precision": device.precision})
+
+    def record_status(self, state: str, exit_code: Exit | None, message: str = "") -> None:
+        write_json(self.path / "status.json", {"state": state, "exit_code": exit_code, "message": message})
+
+    def _begin(self, config: Config) -> None:
+        if not self.manifest.exists():
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "id": uuid4().hex[:12],
+                "versions": {"retort": __version__} | {name: version(name) for name in LIBRARIES},
+                "quantization": NF4 if config.method.name == "qlora" else None,
+                "identity": self.identity,
+            }
+            write_json(self.manifest, manifest)
+        write_text(self.path / "config.yaml", yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True))
+        self.record_status("running", None)
+
+    @contextmanager
+    def _recording_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RetortError as error:
+            self.record_status(error.exit_code.name.lower(), error.exit_code, str(error))
+            raise
+        except KeyboardInterrupt:
+            self.record_status("stopped", Exit.STOPPED)
+            raise
+        except Exception as error:
+            self.record_status("broke", Exit.BROKE, type(error).__name__)
+            raise
+
+    def _refuse_foreign(self) -> None:
+        if not self.path.exists():
+            return
+        remedy = "It was left untouched; set another out."
+        if self.path.is_dir() and all(p.name == LOCK or p.name.endswith(PARTIAL) for p in self.path.iterdir()):
+            return
+        try:
+            manifest = read_json(self.manifest)
+            written_as, stored = manifest["format_version"], dict(manifest["identity"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"out: {self.path} holds files that are not a Retort run. {remedy}") from error
+        if written_as > FORMAT_VERSION:
+            raise InputError(f"out: {self.path} was written by a newer Retort. Upgrade to open it.")
+        if changed := sorted(key for key in stored | self.identity if stored.get(key) != self.identity.get(key)):
+            raise InputError(f"out: {self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
+
+
+def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
+    """What decides the weights. Files count by their contents, so that they can move."""
+    sections = {"method": config.method, "data": config.data, "train": config.train}
+    identity = {
+        f"{name}.{key}": value
+        for name, section in sections.items()
+        for key, value in as_plain(section).items()
+        if key not in INCIDENTAL and not (name == "method" and config.method.name == "full" and key != "name")
+    }
+    identity["data.path"] = [file_digest(existing_file("data.path", name)) for name in config.data.path]
+    for key in ("data.validation", "data.test", "data.system_file"):
+        if isinstance(identity[key], str):
+            identity[key] = file_digest(existing_file(key, identity[key]))
+    template = digest(base.encoder.tokenizer.chat_template)
+    return {"model.name": base.fingerprint(), "model.template": template, "seed": config.seed, **identity}

@@ -1,0 +1,117 @@
+"""Weights & Biases. It never prompts, waits for long or breaks a run, and gets no row text unless asked."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from retort.config import Config, as_plain
+from retort.console import say
+from retort.errors import first_line
+
+PATIENCE_SECONDS = 20
+# The part before the slash is a dashboard section.
+CURVES = {
+    "loss": "train/loss",
+    "grad_norm": "train/grad_norm",
+    "learning_rate": "train/learning_rate",
+    "epoch": "train/epoch",
+    "validation_loss": "validation/loss",
+    "tokens_per_second": "speed/tokens_per_second",
+    "seconds": "speed/step_seconds",
+    "tokens": "tokens/per_step",
+    "computed_tokens": "tokens/computed",
+    "supervised_tokens": "tokens/supervised",
+    "memory_gib": "memory/gib",
+}
+
+
+class Tracker:
+    """Does nothing until started, and nothing again after W&B's first failure."""
+
+    def __init__(self) -> None:
+        self._run: Any = None
+
+    def start(self, config: Config, folder: Path, run_id: str) -> None:
+        if "disabled" in (config.wandb.mode, os.environ.get("WANDB_MODE")):
+            return
+        with self._guard():
+            self._run = _start(config, folder, run_id)
+            self._run.define_metric("step", hidden=True)
+            self._run.define_metric("*", step_metric="step")
+            self._run.define_metric("validation/loss", step_metric="step", summary="min")
+            self._run.define_metric("speed/tokens_per_second", step_metric="step", summary="mean")
+            self._run.define_metric("memory/gib", step_metric="step", summary="max")
+            if not self._run.offline:
+                say("wandb", str(self._run.url))
+
+    def log_step(self, row: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            with self._guard():
+                self._run.log({"step": row["step"]} | {name: row[key] for key, name in CURVES.items() if key in row})
+
+    def summarize(self, figures: Mapping[str, Any]) -> None:
+        if self._run is not None:
+            with self._guard():
+                self._run.summary.update(dict(figures))
+
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._run is not None and rows:
+            with self._guard():
+                import wandb
+
+                self._run.log({name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])})
+
+    def finish(self, broke: bool) -> None:
+        if self._run is not None:
+            with self._guard():
+                offline, folder = self._run.offline, Path(self._run.dir).parent
+                self._run.finish(exit_code=int(broke))
+                if offline:
+                    say("wandb", f"Logged offline. To upload: wandb sync {shlex.quote(str(folder))}")
+            self._run = None
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever W&B does, the run goes on
+            self._run = None
+            say("wandb", f"Tracking stopped ({first_line(error)}). metrics.jsonl has every figure.", "yellow")
+
+
+def _start(config: Config, folder: Path, run_id: str) -> Any:
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    os.environ.setdefault("WANDB_SILENT", "true")
+    import wandb
+
+    def init(**connection: Any) -> Any:
+        settings = wandb.Settings(
+            console="off",
+            save_code=False,
+            disable_git=True,
+            init_timeout=PATIENCE_SECONDS,
+            finish_timeout=3 * PATIENCE_SECONDS,
+        )
+        return wandb.init(
+            id=run_id,
+            name=folder.name,
+            group=config.name,
+            project=config.wandb.project or os.environ.get("WANDB_PROJECT", "retort"),
+            entity=config.wandb.entity,
+            config=as_plain(config),
+            dir=folder,
+            settings=settings,
+            reinit="create_new",
+            **connection,
+        )
+
+    if config.wandb.mode == "auto":
+        try:
+            if wandb.login(prompt=False, verify=False):
+                return init(mode="online", resume="allow")
+        except wandb.Error as error:
+            say("wandb", f"Can't connect ({first_line(error)}), so logging offline.", "yellow")
+    return init(mode="offline")

@@ -1,0 +1,1 @@
+"""The whole pipeline, the trainer and its checkpoints."""

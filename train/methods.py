@@ -1,0 +1,59 @@
+"""Full, LoRA and QLoRA: which weights are trained. Those are always held in fp32."""
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel, set_seed
+from transformers.pytorch_utils import Conv1D
+
+from retort.base_model import BaseModel
+from retort.config import MethodConfig
+from retort.device import Device
+from retort.errors import InputError, first_line, suggest
+from retort.loading import load_weights
+
+
+def load_for_training(base: BaseModel, method: MethodConfig, device: Device, seed: int) -> PreTrainedModel | PeftModel:
+    dtype = torch.float32 if method.name == "full" else device.dtype
+    model = load_weights(base, device, nf4=method.name == "qlora", dtype=dtype)
+    set_seed(seed)
+    return with_adapters(model, method, base.commit)
+
+
+def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
+    """The trained parameters and the base's, counted without loading weights."""
+    skeleton = base.skeleton()
+    total = skeleton.num_parameters()
+    with torch.device("meta"):
+        model = with_adapters(skeleton, method)
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad), total
+
+
+def with_adapters(model: PreTrainedModel, method: MethodConfig, commit: str | None = None) -> PreTrainedModel | PeftModel:
+    if method.name == "full":
+        return model
+    modules = dict(model.named_modules())
+    layers = sorted({name.rpartition(".")[2] for name, module in modules.items() if _is_adaptable(module, model)})
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=method.rank,
+        lora_alpha=method.alpha,
+        lora_dropout=method.dropout,
+        target_modules="all-linear" if method.targets == ("all-linear",) else list(method.targets),
+        use_rslora=method.rslora,
+        use_dora=method.dora,
+    )
+    try:
+        adapted = get_peft_model(model, config, revision=commit)
+    except ValueError as error:
+        raise InputError(f"method: {first_line(error)} This model's linear layers: {', '.join(layers)}.") from error
+    # PEFT is content if any one target matches. Those that it turned into expert weights have left the list.
+    for target in set(method.targets) & set(adapted.active_peft_config.target_modules or ()):
+        matched = [module for name, module in modules.items() if f".{name}".endswith(f".{target}")]
+        if not matched or not all(_is_adaptable(module, model) for module in matched):
+            raise InputError(f"method.targets: {target} is not a layer that LoRA can adapt. {suggest(target, layers)}")
+    return adapted
+
+
+def _is_adaptable(module: torch.nn.Module, model: PreTrainedModel) -> bool:
+    head = model.get_output_embeddings()
+    return isinstance(module, torch.nn.Linear | Conv1D) and module is not getattr(head, "base_layer", head)
