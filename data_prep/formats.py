@@ -1,52 +1,119 @@
-"""Records to chat messages."""
+"""Which columns of a record hold the conversation, in whichever of the usual formats it comes."""
 
-import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from data_prep.read import BadRow
+from data_prep.chat import chat_messages, history_messages, tool_schemas
+from data_prep.records import BadRow, as_text, column_key
 from retort.config import DataConfig
 from retort.errors import suggest
-from retort.example import Message
+from retort.example import Example, Message
 
-PROMPTS = ("prompt", "instruction", "question")
-CONTEXTS = ("context", "input")
-COMPLETIONS = ("completion", "response", "answer", "output")
-ROLES = ("system", "user", "assistant")
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user")
+CONTEXTS = ("input", "context")  # these follow the prompt; `input` alone is one
+COMPLETIONS = ("completion", "response", "output", "answer", "solution", "target", "assistant")
+LABELS = ("label", "category", "intent", "summary")  # these answer a `text` column
+SYSTEMS = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
+COLUMNS_LISTED = 30
 
 
-def to_messages(fields: dict[str, Any], data: DataConfig) -> tuple[list[Message], dict[str, Any]]:
-    """A record's messages, and the columns that are left over."""
-    if fields.get("tools") or fields.get("functions") or fields.get("history"):
-        raise BadRow("tools and history columns can't be read")
-    if "messages" in fields and not (data.prompt or data.completion):
-        messages, used = _chat(fields["messages"]), ["messages"]
+@dataclass(frozen=True)
+class Columns:
+    """The record's own names for each role."""
+
+    chat: str | None
+    prompt: tuple[str, ...]
+    completion: tuple[str, ...]
+    system: str | None
+    history: str | None
+    tools: str | None
+
+    @property
+    def used(self) -> set[str | None]:
+        return {self.chat, *self.prompt, *self.completion, self.system, self.history, self.tools}
+
+    def describe(self) -> str:
+        if self.chat:
+            return f"conversations from {self.chat}"
+        return f"prompts from {' + '.join(self.prompt)}, answers from {' + '.join(self.completion)}"
+
+
+def find_columns(names: Sequence[str], data: DataConfig) -> Columns:
+    return _find_columns(tuple(names), data.prompt, data.completion)
+
+
+def names_the_columns(names: Sequence[str], data: DataConfig) -> bool:
+    try:
+        find_columns(names, data)
+    except BadRow:
+        return False
+    return True
+
+
+def to_example(row_id: str, fields: dict[str, Any], columns: Columns) -> Example:
+    if columns.chat:
+        messages = chat_messages(fields[columns.chat], columns.chat)
     else:
-        prompt = list(data.prompt) or [name for name in PROMPTS if name in fields][:1]
-        completion = list(data.completion) or [name for name in COMPLETIONS if name in fields][:1]
-        if not data.prompt:
-            prompt += [name for name in CONTEXTS if name in fields]
-        if not prompt or not completion:
-            raise BadRow(f"its columns are {', '.join(fields)}; set data.prompt=COLUMN and data.completion=COLUMN")
-        messages = [
-            {"role": "user", "content": _joined(fields, prompt)},
-            {"role": "assistant", "content": _joined(fields, completion)},
-        ]
-        used = prompt + completion
-    return messages, {name: value for name, value in fields.items() if name not in used}
+        # Answers inside the prompt are context, not lessons.
+        asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _side(fields, columns.prompt, "user")]
+        history = history_messages(fields[columns.history]) if columns.history else []
+        messages = [*history, *asked, *_side(fields, columns.completion, "assistant")]
+    system = as_text(fields[columns.system]) if columns.system else ""
+    if system.strip() and not (messages and messages[0]["role"] == "system"):
+        messages = [{"role": "system", "content": system}, *messages]
+    tools = tool_schemas(fields[columns.tools]) if columns.tools else None
+    used = columns.used
+    return Example(row_id, messages, tools, {name: value for name, value in fields.items() if name not in used})
 
 
-def _joined(fields: dict[str, Any], names: list[str]) -> str:
-    for name in names:
-        if name not in fields:
-            raise BadRow(f"it has no column {name}. {suggest(name, fields)}")
-    values = [fields[name] for name in names if fields[name] not in (None, "")]
-    return "\n\n".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+def _side(fields: dict[str, Any], names: tuple[str, ...], role: str) -> list[Message]:
+    values = [fields[name] for name in names]
+    first = values[0][0] if isinstance(values[0], list) and values[0] else None
+    if isinstance(first, dict) and "role" in first and ("content" in first or "tool_calls" in first):
+        if any(values[1:]):
+            raise BadRow(f"{names[0]} holds messages, which can't be joined with {names[1]}")
+        return chat_messages(values[0], names[0])
+    return [{"role": role, "content": "\n\n".join(text for text in map(as_text, values) if text.strip())}]
 
 
-def _chat(messages: Any) -> list[Message]:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise BadRow("messages must be a list of objects")
-    for message in messages:
-        if message.get("role") not in ROLES or not isinstance(message.get("content"), str):
-            raise BadRow("each message needs a role and text content")
-    return messages
+@lru_cache(maxsize=256)
+def _find_columns(names: tuple[str, ...], prompt: tuple[str, ...], completion: tuple[str, ...]) -> Columns:
+    def among(keys: Sequence[str]) -> list[str]:
+        return [name for key in keys for name in names if column_key(name) == key]
+
+    def one(keys: Sequence[str], remedy: str) -> list[str]:
+        found = among(keys)
+        if len(found) > 1:
+            raise BadRow(f"it could mean {' or '.join(found)}; {remedy}")
+        return found
+
+    def chosen(key: str, wanted: tuple[str, ...]) -> list[str]:
+        for name in wanted:
+            if name not in names and not among([column_key(name)]):
+                raise BadRow(f"it has no column {name}, which {key} names. {suggest(name, names[:COLUMNS_LISTED])}")
+        return [name if name in names else among([column_key(name)])[0] for name in wanted]
+
+    def optional(keys: Sequence[str]) -> str | None:
+        return next((name for name in one(keys, "keep only one") if name not in (*asks, *answers)), None)
+
+    asks, answers = chosen("data.prompt", prompt), chosen("data.completion", completion)
+    if not (asks or answers) and (chat := one(CHATS, "keep only one")):
+        return Columns(chat[0], (), (), optional(SYSTEMS), None, optional(TOOLS))
+    if not asks:
+        usual = one(PROMPTS, "say which is the prompt with data.prompt=COLUMN")
+        asks = usual + among(CONTEXTS) if usual or among(["input"]) else among(["text"])
+        asks = [name for name in asks if name not in answers]
+    if not answers:
+        remedy = "say which is the answer with data.completion=COLUMN"
+        answers = one(COMPLETIONS, remedy) or (one(LABELS, remedy) if asks == among(["text"]) else [])
+    if not asks or not answers or set(asks) & set(answers):
+        listed = ", ".join(name[:40] for name in names[:COLUMNS_LISTED]) or "none"
+        raise BadRow(
+            f"its columns are {listed}, which don't show a prompt and an answer. "
+            "Name them with data.prompt=COLUMN and data.completion=COLUMN"
+        )
+    return Columns(None, tuple(asks), tuple(answers), optional(SYSTEMS), optional(["history"]), optional(TOOLS))

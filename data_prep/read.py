@@ -1,68 +1,123 @@
-"""Files to records. Nothing here knows what a column means, and no text is retyped."""
+"""Files to records. No text is retyped here, and nothing here knows what a column means."""
 
-import csv
+import gzip
 import json
-from collections import Counter
+import re
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from retort.errors import InputError
+import pyarrow
+import pyarrow.parquet
 
-MAX_FIELD_CHARACTERS = 2**24
+from data_prep.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Record, checked, parse_json
+from data_prep.tables import IsHeader, table_records
+from retort.errors import InputError, first_line
+from retort.sources import Source
 
-
-@dataclass(frozen=True, slots=True)
-class Record:
-    line: int
-    fields: dict[str, Any]
-
-
-class BadRow(Exception):
-    """Why a row can't be read. Never holds the row's text."""
+MAX_JSON_FILE_CHARACTERS = 2**30
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_SPACE = re.compile(r"[ \t\n\r]*")
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".csv": _csv}
-    if (reader := readers.get(path.suffix.lower())) is None:
-        raise InputError(f"{path}: Retort reads {', '.join(readers)} files. Save the data as one of those.")
+def read_records(source: Source, is_header: IsHeader) -> Iterator[Record]:
+    name = source.path.name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix not in SUFFIXES:
+        raise InputError(f"{source.name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those.")
+    opener: Any = gzip.open if name.endswith(".gz") else open
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from reader(path, file)
+        if suffix == ".parquet":
+            with opener(source.path, "rb") as file:
+                yield from _parquet(file)
+            return
+        with opener(source.path, "rt", encoding="utf-8-sig") as file:
+            if suffix == ".json":
+                yield from _json(source.name, file)
+            elif suffix in (".csv", ".tsv"):
+                yield from table_records(source.name, _lines(source.name, file), is_header)
+            else:
+                yield from _jsonl(source.name, _lines(source.name, file))
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from error
+        raise InputError(f"{source.name} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from error
+    except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+        raise InputError(f"{source.name} can't be read: {first_line(error)}") from error
 
 
-def _jsonl(path: Path, file: TextIO) -> Iterator[Record]:
-    for line, text in enumerate(file, 1):
-        if not text.strip():
-            continue
-        try:
-            fields = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{line}: not valid JSON at column {error.colno}: {error.msg}.") from error
-        if not isinstance(fields, dict):
-            raise InputError(f"{path}:{line}: each line must be one JSON object.")
-        yield Record(line, fields)
+def _lines(name: str, file: TextIO) -> Iterator[str]:
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+        if len(text) > MAX_ROW_CHARACTERS + 1:
+            raise InputError(f"{name}:{line}: {TOO_LARGE}.")
+        if "\0" in text:
+            raise InputError(f"{name}:{line}: it holds NUL bytes, as UTF-16 does. Save it again as UTF-8 text.")
+        yield text
 
 
-def _csv(path: Path, file: TextIO) -> Iterator[Record]:
-    csv.field_size_limit(MAX_FIELD_CHARACTERS)
-    rows = csv.reader(file, strict=True)
-    header: list[str] = []
-    line = 1
+def _jsonl(name: str, lines: Iterator[str]) -> Iterator[Record]:
+    for line, text in enumerate(lines, 1):
+        text = text.removeprefix("\ufeff").strip()  # files joined with cat keep each one's mark
+        if line == 1 and (text in ("[", "{") or text.startswith("[{")):
+            raise InputError(f"{name} is a JSON document, not one object a line. Rename it to end in .json.")
+        if text:
+            try:
+                yield _record(line, parse_json(text))
+            except BadRow as problem:
+                yield Record(line, problem)
+
+
+def _json(name: str, file: TextIO) -> Iterator[Record]:
+    """An array of objects, or objects one after another. They are parsed one by one, to know their lines."""
+    text = file.read(MAX_JSON_FILE_CHARACTERS + 1)
+    if len(text) > MAX_JSON_FILE_CHARACTERS:
+        raise InputError(f"{name} is over the limit of 1 GiB for a .json file. Save it as .jsonl, which has none.")
+
+    def skip_space(place: int) -> int:
+        return _SPACE.match(text, place).end()  # type: ignore[union-attr]
+
+    line, counted, place = 1, 0, skip_space(0)
+    closing = "]" if text.startswith("[", place) else ""
+    place = skip_space(place + len(closing))
     try:
-        for cells in rows:
-            if any(cell.strip() for cell in cells):
-                if not header:
-                    header = [cell.strip() for cell in cells]
-                    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-                        raise InputError(f"{path}:{line}: the header names {repeated[0]!r} twice.")
-                elif len(cells) != len(header):
-                    raise InputError(f"{path}:{line}: {len(cells)} cells, but the header has {len(header)}.")
-                else:
-                    yield Record(line, dict(zip(header, cells, strict=True)))
-            line = rows.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}:{line}: not valid CSV ({error}). Check the quotes.") from error
+        while text[place : place + 1] != closing:
+            line, counted = line + text.count("\n", counted, place), place
+            value, end = JSON.raw_decode(text, place)
+            try:
+                yield _record(line, checked(value, text[place:end]))
+            except BadRow as problem:
+                yield Record(line, problem)
+            place = skip_space(end)
+            if text.startswith(",", place):
+                place = skip_space(place + 1)
+        if skip_space(place + 1) < len(text):
+            raise json.JSONDecodeError("Text follows the array", text, skip_space(place + 1))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name}:{error.lineno}: not valid JSON ({error.msg}, column {error.colno}).") from error
+    except (BadRow, RecursionError, ValueError) as error:
+        raise InputError(f"{name}:{line}: {TOO_DEEP if isinstance(error, RecursionError) else error}.") from error
+
+
+def _parquet(file: Any) -> Iterator[Record]:
+    batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        try:
+            # Through JSON, so that dates and decimals become the text that they print as.
+            fields = {name: _without_nulls(value) for name, value in row.items()}
+            yield _record(number, parse_json(json.dumps(fields, ensure_ascii=False, default=_printed)))
+        except BadRow as problem:
+            yield Record(number, problem)
+
+
+def _printed(value: Any) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _record(line: int, value: Any) -> Record:
+    return Record(line, value if isinstance(value, dict) else BadRow("a row must be a JSON object"))

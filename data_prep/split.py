@@ -1,28 +1,39 @@
-"""The seeded split."""
+"""Dealing whole groups of rows to train, validation and test."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
-from retort.example import Example
 from retort.files import digest
 
 
-def prompt_key(example: Example) -> str:
-    """Equal for examples that ask the same thing, whatever their case, spacing or system prompt."""
-    asked = (message["content"] for message in example.prompt if message["role"] != "system")
-    return digest([" ".join(text.casefold().split()) for text in asked])
+@dataclass(frozen=True, slots=True)
+class Group:
+    key: int  # taken from its rows' contents, so that their order in the file doesn't matter
+    size: int
+    stratum: str = ""
 
 
-def split(keys: Sequence[str], shares: Mapping[str, float], seed: int) -> list[str]:
-    """The part that each row goes to. Rows with one key stay together, and the rows' order doesn't matter."""
-    groups: dict[str, list[int]] = {}
-    for index, key in enumerate(keys):
-        groups.setdefault(key, []).append(index)
-    room = {part: max(1, round(share * len(keys))) for part, share in shares.items() if share}
-    parts = ["train"] * len(keys)
-    for key in sorted(groups, key=lambda key: digest([seed, key])):
-        part = next((part for part, left in room.items() if left >= len(groups[key])), None)
-        if part is not None:
-            room[part] -= len(groups[key])
-            for index in groups[key]:
+def split(groups: Sequence[Group], shares: Mapping[str, float], seed: int) -> list[str]:
+    """The part of each group. Every stratum gives each held-out part its share, and keeps a group for training."""
+    order = sorted(range(len(groups)), key=lambda i: (groups[i].stratum, digest([seed, groups[i].key])))
+    parts = ["train"] * len(groups)
+    # What a stratum can't give, because its groups are too large or too few, the next ones make up.
+    owed = {part: 0.0 for part, share in shares.items() if share}
+    if not owed:
+        return parts
+    for _, run in groupby(order, key=lambda index: groups[index].stratum):
+        members = list(run)
+        for part in owed:
+            owed[part] += shares[part] * sum(groups[index].size for index in members)
+        largest = max(reversed(members), key=lambda index: groups[index].size)
+        for index in members:
+            part = max(owed, key=owed.__getitem__)
+            if index != largest and groups[index].size <= owed[part] + 0.5:
                 parts[index] = part
+                owed[part] -= groups[index].size
+    for part in sorted(set(owed) - set(parts)):
+        spare = [index for index in order if parts[index] == "train"]
+        if len(spare) > 1:
+            parts[min(spare, key=lambda index: groups[index].size)] = part
     return parts

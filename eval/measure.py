@@ -6,7 +6,7 @@ from collections.abc import Collection
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from data_prep.prepare import Part
+from data_prep.prepared import Part
 from eval.metrics import Need, Outcome
 from retort.config import Config
 from retort.console import progress
@@ -29,14 +29,15 @@ def measure(
     config: Config,
 ) -> list[Outcome]:
     model.requires_grad_(False)
-    limit = config.eval.max_new_tokens or max(row.supervised_tokens for row in rows.encoded) + SPARE_TOKENS
-    runner = checked_runner(model, device, rows.encoded, fast=config.train.fast_path, new_tokens=limit)
-    longest = max(row.length for row in rows.encoded)
+    encoded = list(rows.encoded)
+    limit = config.eval.max_new_tokens or max(row.supervised_tokens for row in encoded) + SPARE_TOKENS
+    runner = checked_runner(model, device, encoded, fast=config.train.fast_path, new_tokens=limit)
+    longest = max(rows.lengths)
     pack_tokens = plan_memory(runner.causal_lm, device, longest, config.train.pack_tokens).pack_tokens
-    outcomes = [Outcome(encoder.visible(example.answer)) for example in rows.examples]
+    outcomes = [Outcome(encoder.reference(example)) for example in rows.examples]
     if "loss" in needs:
         with progress(label, len(rows)) as advance:
-            for index, loss in runner.example_losses(rows.encoded, pack_tokens):
+            for index, loss in runner.example_losses(encoded, pack_tokens):
                 outcomes[index].loss = loss
                 advance(1, "scoring")
     if "answer" in needs:
@@ -48,7 +49,7 @@ def _answer(label: str, generator: Generator, rows: Part, limit: int, outcomes: 
     by_id = {example.id: outcome for example, outcome in zip(rows.examples, outcomes, strict=True)}
     started, tokens = time.monotonic(), 0
     with progress(label, len(rows)) as advance:
-        for prediction in generator.generate(rows.examples, limit):
+        for prediction in generator.generate(list(rows.examples), limit):
             by_id[prediction.id].prediction = prediction
             tokens += prediction.tokens
             advance(1, f"answering  {tokens / (time.monotonic() - started):,.0f} tokens/s")

@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 from peft import PeftModel
 
-from data_prep.prepare import Part
+from data_prep.prepared import Part
 from eval.gates import SANITY_CHECK, GateResult, Verdict, judge, named_gates, overall
 from eval.measure import measure
 from eval.metrics import METRICS, Outcome

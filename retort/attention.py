@@ -21,7 +21,7 @@ from retort.packing import Indices, Tree
 
 IMPLEMENTATION = "retort"
 # Short threads attend together under a mask: fewer calls and fewer copies of their shared prefix.
-BLOCK_QUERIES = 192
+BLOCK_QUERIES = 128
 # cuDNN is left out because it keeps a graph for every input shape, and every block has its own.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -15,7 +15,8 @@ from retort.errors import Exit, InputError, RetortError
 
 KEYS = """\
 Common keys (docs/config.md has them all):
-  data.path=FILE              JSONL or CSV; data.prompt and data.completion name its columns
+  data.path=FILE              JSONL, JSON, CSV, TSV or Parquet; a glob, a list or a hub dataset
+  data.prompt=COLUMN          with data.completion, where the columns have unusual names
   model.name=ID               a hub id or a folder
   method=full|lora|qlora      how to tune; lora by default
   train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
@@ -66,7 +67,7 @@ def quiet_libraries() -> None:
 def _help(name: str, purpose: str) -> str:
     # A recipe opens with two comment lines: its command, then what it does.
     recipes = [
-        f"  {recipe:<16}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
+        f"  {recipe:<18}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
         for recipe, path in bundled.recipes().items()
     ]
     usage = f"Usage: python -m {name} [recipe=NAME or FILE] [key=value ...]"

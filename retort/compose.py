@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 import hydra
 import pydantic
@@ -21,7 +21,7 @@ from retort.errors import InputError, first_line, suggest
 GROUPS = ("method", "model")
 HINTS = {
     "model.name": "Set it to a hub id or a folder, or start from recipe=quickstart.",
-    "data.path": "Set it to a JSONL or CSV file, or start from recipe=quickstart.",
+    "data.path": "Set it to a data file, or start from recipe=quickstart.",
 }
 
 
@@ -133,6 +133,8 @@ def _known_part(location: Sequence[str | int]) -> tuple[list[str], list[str]]:
     for key in map(str, location):
         if keys == ["eval", "gates"]:
             schema = Gate
+        elif get_origin(schema) is dict:
+            schema = None
         elif dataclasses.is_dataclass(schema) and key in get_type_hints(schema):
             schema = get_type_hints(schema)[key]
         else:

@@ -1,5 +1,7 @@
 """The config schema: every key, its default and its limits. docs/config.md is the manual for it."""
 
+import json
+import re
 from dataclasses import field
 from typing import Annotated, Any, Literal, dataclass_transform
 
@@ -13,7 +15,18 @@ def section(cls: type[Any]) -> Any:
     return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _cell_texts(value: Any) -> list[str]:
+    if any(isinstance(item, float) for item in _listed(value)):
+        raise ValueError("put decimal numbers in quotes, since 2.10 and 2.1 would read alike")
+    return [item if isinstance(item, str) else json.dumps(item) for item in _listed(value)]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -38,6 +51,16 @@ class MethodConfig:
 
 
 @section
+class PrivacyConfig:
+    enabled: bool = True
+    allow: Names = ()
+    replace: Names = ()
+    patterns: dict[str, re.Pattern[str]] = field(default_factory=dict)
+    system_contacts: Literal["auto", "keep", "replace"] = "auto"
+    region: str = "US"
+
+
+@section
 class DataConfig:
     path: Names
     validation: float | str = 0.1
@@ -46,6 +69,13 @@ class DataConfig:
     completion: Names = ()
     system_file: str | None = None
     max_length: PositiveInt | None = None
+    stratify: str | None = None
+    keep_together: str | None = None
+    only: dict[str, CellTexts] = field(default_factory=dict)
+    exclude: dict[str, CellTexts] = field(default_factory=dict)
+    deduplicate: bool = True
+    skip_unreadable: bool = False
+    privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
 
     def __post_init__(self) -> None:
         if not self.path:

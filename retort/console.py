@@ -31,7 +31,7 @@ def complain(text: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     """A bar on a terminal; in a log, a plain line now and then."""
     if not console.is_terminal:
         yield _PlainProgress(label, total, done).advance
@@ -39,9 +39,8 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
     columns = (
         TextColumn(f"{label:<8}", style="bold cyan", markup=False),
         BarColumn(bar_width=24),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(compact=True),
-        TextColumn("left  {task.description}", markup=False),
+        *((MofNCompleteColumn(), TimeRemainingColumn(compact=True), "left ") if total else ("{task.completed:,}",)),
+        TextColumn("{task.description}", markup=False),
     )
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=300) as bar:
         task = bar.add_task("", total=total, completed=done)
@@ -49,14 +48,18 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Advance]:
 
 
 class _PlainProgress:
-    def __init__(self, label: str, total: int, done: int) -> None:
+    def __init__(self, label: str, total: int | None, done: int) -> None:
         self.label, self.total, self.done, self.done_at_start = label, total, done, done
         self.started = self.shown = time.monotonic()
 
     def advance(self, amount: int, note: str) -> None:
         self.done += amount
         now = time.monotonic()
-        if now - self.shown >= PLAIN_LINE_SECONDS and self.done > self.done_at_start:
-            self.shown = now
+        if now - self.shown < PLAIN_LINE_SECONDS:
+            return
+        self.shown = now
+        if self.total is None:
+            say(self.label, f"{self.done:,} {note}")
+        else:
             left = (now - self.started) / (self.done - self.done_at_start) * (self.total - self.done)
             say(self.label, f"{self.done}/{self.total}  {timedelta(seconds=round(left))} left  {note}".rstrip())

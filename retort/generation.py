@@ -39,7 +39,7 @@ class LocalGenerator:
         self.context = getattr(runner.causal_lm.config.get_text_config(), "max_position_embeddings", None)
 
     def generate(self, examples: Sequence[Example], max_new_tokens: int) -> Iterator[Prediction]:
-        prompts = [np.array(self.encoder.prompt_ids(example.prompt), dtype=np.int32) for example in examples]
+        prompts = [np.array(self.encoder.prompt_ids(example), dtype=np.int32) for example in examples]
         for index, ids in self.continue_prompts(prompts, max_new_tokens):
             stopped = ids[-1] in self.stops
             text = self.encoder.visible(self.encoder.decode(ids[:-1] if stopped else ids))

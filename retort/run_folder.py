@@ -18,6 +18,7 @@ from retort.device import Device
 from retort.errors import Exit, InputError, RetortError
 from retort.files import PARTIAL, digest, existing_file, file_digest, read_json, write_json, write_text
 from retort.loading import NF4
+from retort.sources import KEYS, data_sources
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
@@ -150,9 +151,11 @@ def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
         for key, value in as_plain(section).items()
         if key not in INCIDENTAL and not (name == "method" and config.method.name == "full" and key != "name")
     }
-    identity["data.path"] = [file_digest(existing_file("data.path", name)) for name in config.data.path]
-    for key in ("data.validation", "data.test", "data.system_file"):
-        if isinstance(identity[key], str):
-            identity[key] = file_digest(existing_file(key, identity[key]))
+    for part, sources in data_sources(config.data).items():
+        identity[KEYS[part]] = [file_digest(source.path) for source in sources]
+    if config.data.system_file:
+        identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
+    # Leaving out what is switched off lets later releases add keys without renaming runs.
+    identity = {key: value for key, value in identity.items() if value}
     template = digest(base.encoder.tokenizer.chat_template)
     return {"model.name": base.fingerprint(), "model.template": template, "seed": config.seed, **identity}

@@ -101,7 +101,7 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
             group=config.name,
             project=config.wandb.project or os.environ.get("WANDB_PROJECT", "retort"),
             entity=config.wandb.entity,
-            config=as_plain(config),
+            config=_without_contacts(config),
             dir=folder,
             settings=settings,
             reinit="create_new",
@@ -115,3 +115,11 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
         except wandb.Error as error:
             say("wandb", f"Can't connect ({first_line(error)}), so logging offline.", "yellow")
     return init(mode="offline")
+
+
+def _without_contacts(config: Config) -> dict[str, Any]:
+    """The privacy lists hold real addresses and numbers."""
+    plain: dict[str, Any] = as_plain(config)
+    for key in ("allow", "replace", "patterns"):
+        plain["data"]["privacy"][key] = len(plain["data"]["privacy"][key])
+    return plain

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import torch
 
-from data_prep.prepare import Prepared, prepare
+from data_prep.prepare import prepare
+from data_prep.prepared import Prepared
+from data_prep.preview import show_examples
 from eval.gates import named_gates
 from eval.stage import Report, run_gates
 from retort.base_model import BaseModel
@@ -19,7 +22,7 @@ from retort.tracking import Tracker
 from train import summary
 from train.history import History
 from train.methods import count_parameters
-from train.plan import show_plan, show_tokens
+from train.plan import show_plan
 from train.stage import tune
 
 LARGEST_ON_CPU = 1_000_000_000
@@ -34,7 +37,7 @@ def run(config: Config) -> Exit:
     data = prepare(config.data, base, config.seed, folder.data)
     show_plan(config, data, trained, total)
     if device is None:
-        show_tokens(data, base.encoder)
+        show_examples(data.train, base.encoder)
         say("dry run", f"Nothing was written. The run would go to {folder.path}")
         return Exit.DONE
 
@@ -86,11 +89,12 @@ def _track_verdict(
 ) -> None:
     rows = {f"data/{name}_rows": len(part) for name, part in data.parts.items()}
     tracker.summarize(summary.figures(report, history) | rows | {"data/rejected_rows": len(data.rejected)})
-    shown = zip(data.test.examples[:samples], read_jsonl(folder.eval / "predictions.jsonl"), strict=False)
-    tracker.log_table(
-        "samples/test",
-        [{"prompt": e.prompt[-1]["content"], "reference": e.answer, "answer": p.get("prediction")} for e, p in shown],
-    )
+    shown = islice(zip(data.test.examples, read_jsonl(folder.eval / "predictions.jsonl"), strict=True), samples)
+    table = [
+        {"prompt": example.prompt[-1]["content"], "reference": row["reference"], "answer": row.get("prediction")}
+        for example, row in shown
+    ]
+    tracker.log_table("samples/test", table)
 
 
 @contextmanager

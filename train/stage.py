@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from data_prep.prepare import Prepared
+from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.config import Config, TrainConfig
 from retort.console import progress, say
@@ -36,7 +36,7 @@ def tune(config: Config, base: BaseModel, device: Device, data: Prepared, folder
     steps = Steps(data.train.encoded, config.train, config.seed)
     checkpoints = Checkpoints(folder.checkpoints)
     history = History.resume(folder.metrics, checkpoints.newest)
-    runner, pack_tokens = _ready(config, base, device, [*data.train.encoded, *data.validation.encoded])
+    runner, pack_tokens = _ready(config, base, device, [*steps[0].examples, data.train.longest])
     generation = copy.deepcopy(runner.causal_lm.generation_config)  # Trainer rewrites its special tokens
 
     if checkpoints.newest < len(steps) and not history.out_of_patience(config.train.patience):

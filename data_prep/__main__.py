@@ -1,0 +1,37 @@
+import sys
+from collections.abc import Sequence
+
+from retort.cli import run_command
+from retort.config import Config
+from retort.console import say
+from retort.errors import Exit
+
+
+def _job(config: Config) -> Exit:
+    # These take seconds, which --help and config errors shouldn't wait for.
+    from data_prep.prepare import prepare
+    from data_prep.preview import show_examples
+    from retort.base_model import BaseModel
+    from retort.run_folder import RunFolder
+
+    base = BaseModel.resolve(config.model)
+    folder = RunFolder.locate(config, base)
+    data = prepare(config.data, base, config.seed, folder.data)
+    show_examples(data.train, base.encoder)
+    if config.dry_run:
+        say("dry run", f"Nothing was written. The data would go to {folder.data}")
+        return Exit.DONE
+    if not folder.data.exists():
+        with folder.open(config):
+            data.store(folder.data)
+            folder.record_status("prepared", Exit.DONE)
+    say("run", f"The data is in {folder.data}. With the same settings, python -m train goes on from here.")
+    return Exit.DONE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command("data_prep", "Read, clean, scrub and split data, without training.", _job, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,127 @@
+"""Taking in every file: each row is screened, and ends up usable, rejected with a reason, or stopping the run."""
+
+import math
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from data_prep.formats import names_the_columns
+from data_prep.parallel import parallel_map
+from data_prep.prepared import Rejection
+from data_prep.privacy import ContactTally
+from data_prep.read import read_records
+from data_prep.records import Record
+from data_prep.screen import Row, Screened, Screener, named_columns
+from data_prep.spool import Spool
+from retort.base_model import BaseModel
+from retort.config import DataConfig
+from retort.console import progress
+from retort.encoding import Encoded
+from retort.errors import InputError
+from retort.example import Example
+from retort.sources import data_sources
+
+USUAL_MAX_LENGTH = 2048
+TOO_LONG_SHARE = 0.05
+PROBLEMS_SHOWN = 20
+
+
+class Intake:
+    def __init__(self, data: DataConfig, base: BaseModel) -> None:
+        self.data, self.base = data, base
+        self.max_length = _max_length(data, base)
+        self.read = 0
+        self.rows: list[Row] = []
+        self.rejected: list[Rejection] = []
+        self.examples: Spool[Example] = Spool()
+        self.encoded: Spool[Encoded] = Spool()
+        self.columns: dict[str, None] = {}
+        self.contacts = ContactTally(data.privacy)
+        self._problems: list[Screened] = []
+        self._too_long: list[int] = []
+        self._named_columns: set[str] = set()
+
+    def run(self) -> "Intake":
+        screener = Screener(self.data, self.base.encoder, self.max_length)
+        with progress("data", None) as advance:
+            for result in parallel_map(screener, self._records()):
+                self._take(result)
+                advance(1, "rows read")
+                if len(self._problems) == PROBLEMS_SHOWN and not self.data.skip_unreadable:
+                    break
+        self._refuse_unreadable()
+        self._refuse_missing_columns()
+        self._refuse_too_many_long_rows()
+        self.contacts.refuse_doubtful(len(self.rows))
+        return self
+
+    def _records(self) -> Iterator[tuple[str, str, Record]]:
+        for part, sources in data_sources(self.data).items():
+            for source in sources:
+                record = None
+                for record in read_records(source, partial(names_the_columns, data=self.data)):
+                    yield part, source.name, record
+                if record is None and len(sources) == 1:
+                    raise InputError(f"{source.name} has no rows.")
+
+    def _take(self, result: Screened) -> None:
+        self.read += 1
+        self._named_columns.update(result.named_columns)
+        if result.problem and len(self._problems) < PROBLEMS_SHOWN:
+            self._problems.append(result)
+        if result.set_aside == "too_long":
+            self._too_long.append(result.length)
+        if (row := result.row) is None:
+            self.rejected.append(Rejection(result.file, result.line, result.set_aside or "unreadable"))
+            return
+        row.index, row.line = self.examples.append(result.example), result.line
+        row.part, row.file = sys.intern(result.part), sys.intern(result.file)
+        self.encoded.append(result.encoded)
+        self.rows.append(row)
+        self.columns[result.columns] = None
+        self.contacts.volunteered.update(result.volunteered)
+        self.contacts.from_system |= result.from_system
+
+    def _refuse_unreadable(self) -> None:
+        if not self._problems or (self.data.skip_unreadable and self.rows):
+            return
+        lines: dict[tuple[str, str | None], list[int]] = {}
+        for result in self._problems:
+            lines.setdefault((result.file, result.problem), []).append(result.line)
+        message = [
+            f"{file}:{first}: {problem}." + (f" The same on line {', '.join(map(str, rest))}." if rest and self.rows else "")
+            for (file, problem), (first, *rest) in lines.items()
+        ]
+        if self.rows:
+            more = f"Reading stopped after these {PROBLEMS_SHOWN}. " * (len(self._problems) == PROBLEMS_SHOWN)
+            message.append(f"{more}Mend these rows, or set data.skip_unreadable=true to leave such rows out.")
+        raise InputError("\n".join(message))
+
+    def _refuse_missing_columns(self) -> None:
+        for column, key in named_columns(self.data).items():
+            if column not in self._named_columns:
+                fields = next(self._records())[2].fields
+                listed = f" The first row has: {', '.join(fields)}." if isinstance(fields, dict) else ""
+                raise InputError(f"{key}: no row has a column {column}.{listed}")
+
+    def _refuse_too_many_long_rows(self) -> None:
+        long, measured = sorted(self._too_long), len(self._too_long) + len(self.rows)
+        tolerated = math.floor(TOO_LONG_SHARE * measured)
+        if len(long) <= tolerated:
+            return
+        remedy = f"Set data.max_length={long[-1]} to keep them all"
+        if (enough := long[-1 - tolerated]) < long[-1]:
+            remedy += f", or {enough} to lose only 5%"
+        if (context := self.base.context_length) and long[-1] > context:
+            remedy += f"; but this model reads at most {context:,} tokens, so rows beyond that need another model"
+        raise InputError(
+            f"{len(long):,} of {measured:,} rows are longer than {self.max_length:,} tokens, "
+            f"and Retort never cuts an answer. {remedy}."
+        )
+
+
+def _max_length(data: DataConfig, base: BaseModel) -> int:
+    context = base.context_length
+    if data.max_length and context and data.max_length > context:
+        raise InputError(f"data.max_length={data.max_length} is more than the {context:,} tokens that this model reads.")
+    return data.max_length or min(USUAL_MAX_LENGTH, context or USUAL_MAX_LENGTH)

@@ -1,0 +1,55 @@
+"""Row-by-row work on every core, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+In, Out = TypeVar("In"), TypeVar("Out")
+CHUNK = 500
+ROWS_WORTH_WORKERS = 2000
+MOST_WORKERS = 16
+_work: Callable[[Any], Any]  # a worker's function, inherited by fork since tokenizers and scanners don't pickle
+
+
+def parallel_map(function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+    items = iter(items)
+    # The first rows are done here: most files end there, and most mistakes show there.
+    yield from map(function, islice(items, ROWS_WORTH_WORKERS))
+    chunks = iter(lambda: list(islice(items, CHUNK)), [])
+    if not (first := next(chunks, None)):
+        return
+    workers = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2, MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,)) as pool:
+        running: deque[Future[list[Out]]] = deque()
+        for chunk in chain([first], chunks):
+            running.append(pool.submit(_run, chunk))
+            if len(running) > 2 * workers:
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _work
+    _work = function
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _exit_with_parent(parent: int) -> None:
+    """After a kill -9, nothing else would end the workers."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run(chunk: list[Any]) -> list[Any]:
+    return [_work(item) for item in chunk]

@@ -1,0 +1,83 @@
+"""Prepared data, and its place in the run folder."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_prep.parallel import parallel_map
+from data_prep.spool import Selection, Spool
+from retort.encoding import Encoded, Encoder
+from retort.example import Example
+from retort.files import read_json, read_jsonl, whole, write_json, write_jsonl
+
+PARTS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """The rows are read from disk as they are asked for."""
+
+    examples: Sequence[Example]
+    encoded: Sequence[Encoded]
+    lengths: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @property
+    def longest(self) -> Encoded:
+        return self.encoded[int(np.argmax(self.lengths))]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Part
+    validation: Part
+    test: Part
+    rejected: list[Rejection]
+    report: dict[str, Any]
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {name: getattr(self, name) for name in PARTS}
+
+    def store(self, folder: Path) -> None:
+        if folder.exists():
+            return
+        with whole(folder) as partial:
+            for name, part in self.parts.items():
+                write_jsonl(partial / f"{name}.jsonl", (example.as_row() for example in part.examples))
+            write_jsonl(partial / "rejected.jsonl", map(asdict, self.rejected))
+            write_json(partial / "report.json", self.report)
+
+    @staticmethod
+    def load(folder: Path, encoder: Encoder) -> "Prepared":
+        train, validation, test = (_load_part(folder / f"{name}.jsonl", encoder) for name in PARTS)
+        rejected = [Rejection(**row) for row in read_jsonl(folder / "rejected.jsonl")]
+        return Prepared(train, validation, test, rejected, read_json(folder / "report.json"))
+
+
+def _load_part(path: Path, encoder: Encoder) -> Part:
+    def encode(row: dict[str, Any]) -> tuple[bytes, bytes, int]:
+        encoded = encoder.encode(example := Example(**row))
+        return pickle.dumps(example), pickle.dumps(encoded), encoded.length
+
+    examples: Spool[Example] = Spool()
+    tokens: Spool[Encoded] = Spool()
+    lengths = []
+    for example, encoded, length in parallel_map(encode, read_jsonl(path)):
+        examples.append(example)
+        tokens.append(encoded)
+        lengths.append(length)
+    return Part(Selection(examples, range(len(lengths))), Selection(tokens, range(len(lengths))), lengths)

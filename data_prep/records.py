@@ -1,0 +1,71 @@
+"""What every reader yields, the limits they share, and how column names compare."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_NESTING = 64
+TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+class BadRow(Exception):
+    """Why a row can't be read. It never holds the row's text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int  # where the row starts; in Parquet, its number
+    fields: dict[str, Any] | BadRow
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """`Customer ID` and `customer_id` are one column."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise BadRow("an object has the same key twice")
+    return fields
+
+
+# pandas writes a missing value as NaN.
+JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda name: None if name == "NaN" else name)
+
+
+def parse_json(text: str, what: str = "the line") -> Any:
+    try:
+        value = JSON.decode(text)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{what} is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from error
+    except RecursionError as error:
+        raise BadRow(TOO_DEEP) from error
+    except ValueError as error:
+        raise BadRow(f"{what} holds a number too long to read") from error
+    return checked(value, text)
+
+
+def checked(value: Any, text: str) -> Any:
+    """`value`, which was parsed from the JSON `text`, if it is within the limits."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise BadRow(TOO_LARGE)
+    if text.count("{") + text.count("[") > MAX_NESTING:
+        level = [value] if isinstance(value, list | dict) else []
+        for _ in range(MAX_NESTING):
+            inner = (item for nest in level for item in (nest.values() if isinstance(nest, dict) else nest))
+            level = [item for item in inner if isinstance(item, list | dict)]
+        if level:
+            raise BadRow(TOO_DEEP)
+    if re.search(r"\\u[dD][89a-fA-F]", text) and re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+        raise BadRow("the text holds half of a \\u surrogate pair, as when an emoji is cut in two")
+    return value

@@ -1,0 +1,107 @@
+"""The data report: where every row went, and what deserves a look before training."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_prep.intake import Intake
+from data_prep.screen import Row
+from data_prep.styles import PLAIN
+from retort.config import DataConfig
+from retort.console import say
+
+FEW_ROWS = 50
+FEW_EXAMPLES = 10
+SHARE_TOLERANCE = 0.02
+VALUES_SHOWN = 6
+CONFLICTS_LISTED = 20
+
+
+def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+    data, kept = intake.data, [row for rows in parts.values() for row in rows]
+    conflicts = _conflicts(kept)
+    report = {
+        "read": intake.read,
+        "rows": {name: len(rows) for name, rows in parts.items()},
+        "rejected": _counted(rejection.reason for rejection in intake.rejected),
+        "columns": list(intake.columns),
+        "max_length": intake.max_length,
+        "tokens": _lengths(kept),
+        "privacy": {
+            "enabled": data.privacy.enabled,
+            "rows_with_stand_ins": sum(row.contacts_replaced for row in kept),
+            "contacts_kept_from_system_prompts": len(intake.contacts.from_system),
+        },
+        "balance": data.stratify and {"column": data.stratify} | {n: _counted(r.stratum for r in p) for n, p in parts.items()},
+        "prompt_styles": _counted(row.style for row in kept),
+        "answer_formats": _counted(row.answer_format for row in parts["train"]),
+        "conflicts": {"prompts": len(conflicts), "rows": conflicts[:CONFLICTS_LISTED]},
+    }
+    return report | {"notes": list(_notes(report, data, kept))}
+
+
+def show_report(report: Mapping[str, Any]) -> None:
+    rejected, tokens, privacy = report["rejected"], report["tokens"], report["privacy"]
+    parts = " + ".join(f"{count:,} {name}" for name, count in report["rows"].items())
+    say("data", f"{report['read']:,} rows = {parts} + {sum(rejected.values()):,} set aside")
+    if rejected:
+        say("", f"set aside: {_listed(rejected, len(rejected))}")
+    say("", "; ".join(report["columns"]))
+    lengths = ", ".join(f"{name} {tokens[name]:,}" for name in ("median", "p95", "p99", "longest"))
+    say("tokens", f"a row: {lengths}; {tokens['trained_share']:.0%} are trained on")
+    if replaced := privacy["rows_with_stand_ins"]:
+        say("privacy", f"emails and phone numbers became stand-ins in {replaced:,} of the rows")
+    if kept := privacy["contacts_kept_from_system_prompts"]:
+        say("privacy", f"contacts kept because a system prompt gives them: {kept:,}")
+    if balance := report["balance"]:
+        say("balance", f"{balance['column']} in train: {_listed(balance['train'], VALUES_SHOWN)}")
+    for note in report["notes"]:
+        say("note", note, "yellow")
+
+
+def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> Iterator[str]:
+    rows, styles, formats = report["rows"], report["prompt_styles"], report["answer_formats"]
+    if rows["train"] < FEW_ROWS:
+        yield f"Only {rows['train']} training rows. Fewer than {FEW_ROWS} seldom teach a model much."
+    labelled = sum(count for style, count in styles.items() if style != PLAIN)
+    if len(styles) > 1 and labelled >= 0.02 * len(kept):
+        yield f"Prompts mix styles: {_listed(styles, VALUES_SHOWN)}. Write them as you will at inference."
+    if len(formats) > 1 and (rare := {name: count for name, count in formats.items() if count < FEW_EXAMPLES}):
+        yield f"Answer formats with too few examples to learn: {_listed(rare, VALUES_SHOWN)}."
+    if conflicts := report["conflicts"]["rows"]:
+        example = " and ".join(conflicts[0][:2])
+        yield f"Prompts with conflicting answers: {report['conflicts']['prompts']:,}, such as {example}."
+    if data.system_file and (own := sum(row.own_system for row in kept)):
+        yield f"Rows that keep their own system prompt instead of data.system_file: {own:,}."
+    shares = {part: share for part in ("validation", "test") if not isinstance(share := getattr(data, part), str)}
+    pool = rows["train"] + sum(rows[part] for part in shares)
+    for part, share in shares.items():
+        if abs(rows[part] - share * pool) > max(1, SHARE_TOLERANCE * pool):
+            yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, because related rows stay together."
+
+
+def _lengths(rows: Sequence[Row]) -> dict[str, float]:
+    quantiles = np.percentile([row.length for row in rows], [50, 95, 99, 100], method="higher").tolist()
+    share = sum(row.supervised_tokens for row in rows) / sum(row.tokens for row in rows)
+    return dict(zip(("median", "p95", "p99", "longest"), quantiles, strict=True)) | {"trained_share": share}
+
+
+def _conflicts(rows: Sequence[Row]) -> list[list[str]]:
+    """For each prompt with several answers, one row of each."""
+    repeated = {key for key, count in Counter(row.prompt_key for row in rows).items() if count > 1}
+    answers: dict[int, dict[int, str]] = {}
+    for row in sorted((row for row in rows if row.prompt_key in repeated), key=lambda row: row.index):
+        answers.setdefault(row.prompt_key, {}).setdefault(row.content_key, f"{row.file}:{row.line}")
+    return [list(places.values())[:CONFLICTS_LISTED] for places in answers.values() if len(places) > 1]
+
+
+def _counted(values: Iterator[str]) -> dict[str, int]:
+    return dict(Counter(values).most_common())
+
+
+def _listed(counts: Mapping[str, int], most: int) -> str:
+    """The commonest, and the rarest where there are too many to show."""
+    entries = [f"{count:,} {name or '(empty)'}" for name, count in counts.items()]
+    return ", ".join(entries if len(entries) <= most else [*entries[: most // 2], "…", *entries[-most // 2 :]])

@@ -1,0 +1,181 @@
+"""All that is decided about a row on its own: read it, filter it, scrub it, encode it, or set it aside."""
+
+import json
+import pickle
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import xxhash
+
+from data_prep import twins
+from data_prep.formats import find_columns, to_example
+from data_prep.privacy import Scrubber
+from data_prep.records import BadRow, Record, as_text, column_key
+from data_prep.styles import answer_format, prompt_style
+from retort.config import DataConfig
+from retort.encoding import Encoder, TemplateMismatch
+from retort.example import Example, is_trained
+from retort.files import read_users_text
+
+LONG_CHAT = 16  # messages
+
+
+@dataclass(slots=True)
+class Row:
+    """The little that is kept in memory of a usable row. The keys are hashes."""
+
+    length: int
+    tokens: int
+    supervised_tokens: int
+    content_key: int
+    prompt_key: int  # the prompt exactly
+    twin_key: int  # the prompt, whatever its case and spacing
+    earlier_keys: tuple[int, ...]  # the content_key of each shorter conversation inside this one
+    meta_key: int
+    signatures: bytes
+    stratum: str
+    together: str
+    style: str
+    answer_format: str
+    contacts_replaced: bool
+    own_system: bool
+    # Filled in once the row has its place.
+    index: int = 0
+    part: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass
+class Screened:
+    part: str
+    file: str
+    line: int
+    columns: str = ""
+    named_columns: list[str] = field(default_factory=list)  # those the config names that this row has
+    problem: str | None = None  # stops the run, unless the user opts to skip
+    set_aside: str | None = None
+    length: int = 0
+    row: Row | None = None
+    example: bytes = b""
+    encoded: bytes = b""
+    volunteered: set[str] = field(default_factory=set)
+    from_system: set[str] = field(default_factory=set)
+
+
+def named_columns(data: DataConfig) -> dict[str, str]:
+    """The columns that the split and the filters need, each with the key that names it."""
+    named = {data.stratify: "data.stratify", data.keep_together: "data.keep_together"}
+    named |= dict.fromkeys(data.only, "data.only") | dict.fromkeys(data.exclude, "data.exclude")
+    return {column: key for column, key in named.items() if column}
+
+
+class Screener:
+    def __init__(self, data: DataConfig, encoder: Encoder, max_length: int) -> None:
+        self.data, self.encoder, self.max_length = data, encoder, max_length
+        self.scrubber = Scrubber(data.privacy)
+        self.system = read_users_text("data.system_file", data.system_file).strip() if data.system_file else ""
+        self.named = list(named_columns(data))
+
+    def __call__(self, item: tuple[str, str, Record]) -> Screened:
+        part, file, record = item
+        result = Screened(part, file, record.line)
+        try:
+            if isinstance(record.fields, BadRow):
+                raise record.fields
+            result.set_aside = self._screen(record.fields, result)
+        except (BadRow, TemplateMismatch) as problem:
+            result.problem = str(problem).rstrip(".")
+        return result
+
+    def _screen(self, fields: dict[str, Any], result: Screened) -> str | None:
+        cells = {column: cell for column in self.named if (cell := _cell(fields, column)) is not None}
+        result.named_columns = list(cells)
+        if self._is_filtered(cells):
+            return "filtered"
+        columns = find_columns(list(fields), self.data)
+        result.columns = columns.describe()
+        example = _trimmed(to_example(f"{result.file}:{result.line}", fields, columns))
+        if emptiness := _emptiness(example):
+            return emptiness
+        own_system = example.messages[0]["role"] == "system"
+        if self.system and not own_system:
+            example = replace(example, messages=[{"role": "system", "content": self.system}, *example.messages])
+        if self.encoder.holds_control_token(example):
+            return "control_token"
+        scrubbed = self.scrubber.scrub(example)
+        if scrubbed.set_aside:
+            return scrubbed.set_aside
+        example = scrubbed.example
+
+        # Encoding costs the square of the turns, so a long chat is measured by its last one first.
+        result.length = len(self.encoder.encode_last_turn(example)) if len(example.messages) > LONG_CHAT else 0
+        if result.length > self.max_length:
+            return "too_long"
+        encoded = self.encoder.encode(example)
+        result.length = encoded.length
+        if result.length > self.max_length:
+            return "too_long"
+
+        result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
+        result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
+        turns = [turn for turn, message in enumerate(example.prompt) if is_trained(message)]
+        result.row = Row(
+            length=encoded.length,
+            tokens=sum(map(len, encoded.threads)),
+            supervised_tokens=encoded.supervised_tokens,
+            content_key=_key([example.messages, example.tools]),
+            prompt_key=_key([example.prompt, example.tools]),
+            twin_key=_key(twins.asked(example, with_system=True)),
+            earlier_keys=tuple(_key([example.messages[: turn + 1], example.tools]) for turn in turns),
+            meta_key=_key(example.meta),
+            signatures=twins.signatures_of(twins.asked(example, with_system=False)),
+            stratum=cells.get(self.data.stratify or "", ""),
+            together=cells.get(self.data.keep_together or "", "").casefold(),
+            style=prompt_style(example),
+            answer_format=answer_format(example),
+            contacts_replaced=bool(scrubbed.replaced),
+            own_system=own_system,
+        )
+        return None
+
+    def _is_filtered(self, cells: dict[str, str]) -> bool:
+        def listed(column: str, values: tuple[str, ...]) -> bool:
+            return cells.get(column, "").casefold() in {value.strip().casefold() for value in values}
+
+        wanted = all(listed(*rule) for rule in self.data.only.items())
+        return not wanted or any(listed(*rule) for rule in self.data.exclude.items())
+
+
+def _cell(fields: dict[str, Any], column: str) -> str | None:
+    """Also looks inside `meta`, where a run's own data files keep their columns."""
+    nested = [fields[name] for name in ("meta", "metadata") if isinstance(fields.get(name), dict)]
+    key = column_key(column)
+    cells = (value for place in (fields, *nested) for name, value in place.items() if column_key(name) == key)
+    return next((as_text(value).strip() for value in cells), None)
+
+
+def _trimmed(example: Example) -> Example:
+    """Without what follows the last trained answer. A greeting before any user's turn answers nothing."""
+    messages = list(example.messages)
+    for turn, message in enumerate(messages):
+        if message["role"] == "user":
+            break
+        if message["role"] == "assistant" and turn < len(messages) - 1:
+            messages[turn] = message | {"weight": 0}
+    while messages and not is_trained(messages[-1]):
+        messages.pop()
+    return replace(example, messages=messages)
+
+
+def _emptiness(example: Example) -> str | None:
+    answers = list(filter(is_trained, example.messages))
+    if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
+        return "empty_answer"
+    if not any(message["role"] == "user" and message["content"].strip() for message in example.prompt):
+        return "empty_prompt"
+    return None
+
+
+def _key(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode())

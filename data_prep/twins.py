@@ -1,0 +1,135 @@
+"""Finding prompts so alike that a model trained on one has seen the other.
+
+Twins share about 80% of their character 5-grams, as MinHash estimates it. Twins of twins form a group. A group
+too large to be paraphrases is a template, and its members are compared again on what varies among them.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from rensa import RMinHash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from retort.example import Example
+from retort.packing import Indices
+
+Shingles = NDArray[np.uint64]
+Signatures = NDArray[np.uint8]
+
+SHINGLE = 5
+# A pair at 0.8 misses every band 3 times in a million, and is estimated under the threshold once in a thousand.
+BANDS, BAND_WIDTH = 42, 6
+THRESHOLD = 0.72
+NEIGHBOURS = 16  # compared with each prompt in a band's bucket, which keeps the work linear
+TEMPLATE_DEPTH = 4
+TEMPLATE_SAMPLE = 1000
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+def asked(example: Example, *, with_system: bool) -> str:
+    """What a prompt says, whatever its case and spacing, with a line for each paragraph."""
+    roles = ("system", "user", "tool") if with_system else ("user",)
+    text = "\n\n".join(message["content"] for message in example.prompt if message["role"] in roles).casefold()
+    return "\n".join(" ".join(part.split()).ljust(SHINGLE) for part in text.split("\n\n") if part.strip())
+
+
+def shingles(text: str) -> Shingles:
+    """None spans two lines, so adding the same paragraph to two prompts never makes them less alike."""
+    characters = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32).astype(np.uint64)
+    hashes = np.zeros(len(characters) - SHINGLE + 1, dtype=np.uint64)
+    within_line = np.ones(len(hashes), dtype=bool)
+    for offset in range(SHINGLE):
+        column = characters[offset : offset + len(hashes)]
+        hashes = (hashes + column) * _MIX
+        within_line &= column != ord("\n")
+    return (hashes ^ (hashes >> np.uint64(32)))[within_line]
+
+
+def signature(hashes: Shingles) -> bytes:
+    """One byte of each minimum: chance agreement adds under 0.4% to an estimate, at a quarter of the memory."""
+    matrix = RMinHash.digest_matrix_from_flat_token_hashes(hashes, [0, len(hashes)], BANDS * BAND_WIDTH, 0)
+    return ((np.array(matrix.to_rows()[0], dtype=np.uint64) * _MIX) >> np.uint64(56)).astype(np.uint8).tobytes()
+
+
+def signatures_of(text: str) -> bytes:
+    """Paragraph by paragraph, and as running text where that differs. Being alike in either makes twins."""
+    return b"".join(signature(shingles(view)) for view in dict.fromkeys([text, text.replace("\n", " ")]))
+
+
+def twin_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str]) -> Indices:
+    """A group number for each of these distinct prompts."""
+    count = len(signatures)
+    largest = min(max(count // 40, 20), 500, max(count // 3, 2))
+    groups = np.zeros(count, dtype=np.int64)
+    pending = [(np.arange(count), signatures, np.empty(0, dtype=np.uint64), 0)]
+    while pending:
+        members, compared, template, depth = pending.pop()
+        labels = _similar_prompts(compared) if depth < TEMPLATE_DEPTH else np.arange(len(members))
+        groups[members] = members[np.unique(labels, return_index=True)[1]][labels]
+        for label in np.flatnonzero(np.bincount(labels) > largest):
+            family = members[labels == label]
+            shared = np.union1d(template, _common(family, whole_prompt, share=0.5 ** (depth + 1)))
+            varying = [signature(_without(shingles(whole_prompt(member)), shared)) for member in family]
+            pending.append((family, varying, shared, depth + 1))
+    return groups
+
+
+def linked(count: int, first: Indices, second: Indices) -> Indices:
+    """Number the groups that these pairs join."""
+    graph = coo_array((np.ones(len(first), dtype=bool), (first, second)), shape=(count, count))
+    labels: Indices = connected_components(graph, directed=False)[1].astype(np.int64)
+    return labels
+
+
+def _similar_prompts(prompts: Sequence[bytes]) -> Indices:
+    labels = _similar(np.frombuffer(b"".join(prompts), dtype=np.uint8).reshape(-1, BANDS * BAND_WIDTH))
+    counts = np.array([len(signatures) // (BANDS * BAND_WIDTH) for signatures in prompts])
+    first, last = labels[np.cumsum(counts) - counts], labels[np.cumsum(counts) - 1]
+    return linked(int(labels.max()) + 1, first, last)[first]
+
+
+def _similar(signatures: Signatures) -> Indices:
+    labels = np.arange(len(signatures))
+    for band in range(BANDS):
+        keys = _band_keys(signatures, band)
+        # Within a bucket, agreeing on another band too brings the likeliest twins side by side.
+        order = np.lexsort((_band_keys(signatures, (band + 1) % BANDS), keys))
+        keys, places = keys[order], np.arange(len(order))
+        for gap in range(1, NEIGHBOURS + 1):
+            places = places[places + gap < len(order)]
+            places = places[keys[places] == keys[places + gap]]
+            first, second = order[places], order[places + gap]
+            apart = labels[first] != labels[second]
+            first, second = first[apart], second[apart]
+            alike = _agreement(signatures, first, second) >= THRESHOLD
+            if alike.any():
+                labels = linked(int(labels.max()) + 1, labels[first[alike]], labels[second[alike]])[labels]
+    return labels
+
+
+def _band_keys(signatures: Signatures, band: int) -> NDArray[np.uint64]:
+    padded = np.zeros((len(signatures), 8), dtype=np.uint8)
+    padded[:, :BAND_WIDTH] = signatures[:, band * BAND_WIDTH : (band + 1) * BAND_WIDTH]
+    return padded.view(np.uint64)[:, 0]
+
+
+def _agreement(signatures: Signatures, first: Indices, second: Indices) -> NDArray[np.float64]:
+    pieces = [slice(start, start + 2**15) for start in range(0, len(first) + 1, 2**15)]
+    return np.concatenate([(signatures[first[at]] == signatures[second[at]]).mean(1) for at in pieces])
+
+
+def _common(family: Indices, whole_prompt: Callable[[int], str], share: float) -> Shingles:
+    sample = family[:TEMPLATE_SAMPLE]
+    seen = np.concatenate([np.unique(shingles(whole_prompt(member))) for member in sample])
+    hashes, counts = np.unique(seen, return_counts=True)
+    return hashes[counts > max(1, share * len(sample))]
+
+
+def _without(hashes: Shingles, template: Shingles) -> Shingles:
+    """A prompt that is all template keeps one shingle that stands for the whole of it."""
+    if len(template):
+        varying = hashes[template[np.searchsorted(template, hashes) % len(template)] != hashes]
+        return varying if len(varying) else hashes.sum(keepdims=True)
+    return hashes

@@ -1,0 +1,80 @@
+"""From what a config calls its data (files, globs, dataset folders, hub datasets) to files on disk."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from retort import bundled
+from retort.config import DataConfig
+from retort.errors import InputError, first_line, suggest
+from retort.files import existing_file
+
+KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
+# owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
+HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.jsonl)(?<!\.ndjson)(?<!\.parquet)(?<!\.[a-z]{2})(?<!\.[a-z]{3})(?<!\.[a-z]{4})")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as messages and row ids show it
+    path: Path
+
+
+def data_sources(data: DataConfig) -> dict[str, list[Source]]:
+    """The files of each part that has its own."""
+    held_out = {part: [name] for part in ("validation", "test") if isinstance(name := getattr(data, part), str)}
+    return {part: _resolve_all(part, names) for part, names in {"train": data.path, **held_out}.items()}
+
+
+def _resolve_all(part: str, names: Sequence[str]) -> list[Source]:
+    sources = [source for name in names for source in _resolve(part, name)]
+    return list({source.path.resolve(): source for source in sources}.values())
+
+
+def _resolve(part: str, name: str) -> list[Source]:
+    path, dataset = bundled.locate(name), name.partition(":")[0]
+    if path.is_file():
+        return [Source(name, path)]
+    if Path(dataset).expanduser().is_dir():
+        return _dataset_files(part, name)
+    if glob.has_magic(name):
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+        if files := [Source(match, Path(match)) for match in matches if Path(match).is_file()]:
+            return files
+        raise InputError(f"{KEYS[part]}: no file matches {name}.")
+    if HUB_DATASET.fullmatch(dataset) and not Path(dataset).parent.is_dir():
+        return _hub_dataset_files(part, name)
+    return [Source(name, existing_file(KEYS[part], name))]
+
+
+def _dataset_files(part: str, name: str) -> list[Source]:
+    """The datasets library says which files make up a split. It doesn't read them, since it would retype text."""
+    import datasets
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    dataset, *choices = name.split(":", 2)
+    subset, split = choices[0] if len(choices) == 2 else None, choices[-1] if choices else part
+    try:
+        splits = datasets.load_dataset_builder(str(Path(dataset).expanduser()), subset).config.data_files
+        if split not in splits:
+            raise InputError(f"{KEYS[part]}: {dataset} has no split {split}. {suggest(split, map(str, splits))}")
+        sources = []
+        for file in splits[split]:
+            if file.startswith("hf://"):
+                at = HfFileSystem().resolve_path(file)
+                path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
+                sources.append(Source(f"{dataset}/{at.path_in_repo}", Path(path)))
+            else:
+                sources.append(Source(os.path.relpath(file), Path(file)))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{KEYS[part]}: {name} is not a file, and can't be opened as a dataset: {first_line(error)}"
+        ) from error
+    return sources
+
+
+_hub_dataset_files = cache(_dataset_files)  # so that one run sees one commit
