@@ -40,7 +40,9 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
 
     groups = [Group(members[0].content_key, len(members), _usual_stratum(members)) for members in pool.values()]
     if len({group.stratum for group in groups}) > max(1, sum(group.size for group in groups) / 2):
-        raise InputError(f"data.stratify: most rows have a value of {data.stratify} all their own. Name a coarser column.")
+        raise InputError(
+            f"data.stratify: most rows have a value of {data.stratify} all their own. Name a coarser column."
+        )
     shares = {part: share for part in ("test", "validation") if not isinstance(share := getattr(data, part), str)}
     for members, part in zip(pool.values(), split(groups, shares, seed), strict=True):
         yield from ((row, part) for row in members)

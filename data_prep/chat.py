@@ -46,7 +46,8 @@ def _message(given: dict[str, Any]) -> Message:
     calls = content if speaker == "function_call" else given.get("tool_calls") or given.get("function_call")
     if not calls and "content" not in given and "value" not in given:
         raise BadRow("a message has no content")
-    message = {"role": _ROLE_OF[speaker], "content": "" if speaker == "function_call" else _content(content, speaker)}
+    text = "" if speaker == "function_call" else _content(content, speaker)
+    message: Message = {"role": _ROLE_OF[speaker], "content": text}
     if calls:
         message["tool_calls"] = [_call(call) for call in _objects(calls, "a tool call", lone=True)]
     message |= {key: as_text(given[key]) for key in ("name", "tool_call_id", "reasoning_content") if given.get(key)}

@@ -19,13 +19,23 @@ CUE_REACH = 48  # characters before a number in which a word says what it is
 
 EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+'-]{1,64}@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?!\w)", re.ASCII)
 WORLD_EMAIL = re.compile(EMAIL.pattern)
+# Kingfisher knows providers' formats. This is for the rest: a value with letters and digits, called a secret.
+NAMED_SECRET = re.compile(
+    r"(?:(?:pass(?:word|phrase|code|wd)|secret(?:[ _-]?key)?|(?:api|access|auth)[ _-]?(?:key|token))"
+    r"[\"']?(?: is:? | ?[:=] ?)|bearer )[\"'`]?"
+    r"(?=[^\s\"'`]{0,99}\d)(?=\d*[^\s\d])([\w!#$%&*+./=?@^~-]{8,200}+)(?![(\[])",
+    re.IGNORECASE | re.ASCII,
+)
 IBAN = re.compile(r"(?<![a-z0-9])[a-z]{2}\d{2}(?:[ -]?[a-z0-9]){11,30}", re.IGNORECASE)
 NUMBER = re.compile(
-    r"(?<![A-Za-z\d_+])(?<!\d[.,])\+?\(?\d(?:(?:[ \xa0.–-]|\) ?|[ -]?\(|\)-)?\d){6,40}(?: ?(?:x|ext\.?) ?\d{1,5})?(?![A-Za-z\d_])"
+    r"(?<![A-Za-z\d_+])(?<!\d\.)"  # not inside a word or a decimal
+    r"\+?\(?\d(?:(?:[ \xa0./–-]|\)[ -]?|[ -]?\()?\d){6,40}"  # seven digits or more, grouped in any way
+    r"(?: ?(?:x|ext\.?) ?\d{1,5})?(?![A-Za-z\d_])"
 )
 ID_NUMBER = re.compile(r"[A-Za-z]{0,6}\d(?:[ ./-]?\d|[A-Z]){6,20}(?:-?[A-Za-z](?![A-Za-z]))?")
 DATE_OR_AMOUNT = re.compile(
-    r"(?:1[5-9]|20)\d\d([-./])[01]?\d\1[0-3]?\d(?: \d\d?)?|[0-3]?\d([-./])[0-3]?\d\2(?:1[5-9]|20)\d\d(?: \d\d?)?"  # date
+    r"(?:1[5-9]|20)\d\d([-./])[01]?\d\1[0-3]?\d(?: \d\d?)?"  # a date, perhaps with its hour
+    r"|[0-3]?\d([-./])[0-3]?\d\2(?:1[5-9]|20)?\d\d(?: \d\d?)?"
     r"|(?:1\d|20)\d\d ?[-– (]\(?(?:1\d|20)\d\d"  # years
     r"|\d+\.\d+|\d{1,3}(?:\.\d{1,3}){3}|\d{1,3}(?:[ .]000)+"  # decimal, IP address, round amount
 )
@@ -36,7 +46,7 @@ CARD_SHAPE = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7])\d{14}|3[47]\d{13}|(?:6011|6[
 CARD_CUE = re.compile(r"\b(?:cards?|cc|visa|mastercard|amex|maestro|debit|credit)\b|card_|_card|卡", re.IGNORECASE)
 PHONE_CUE = re.compile(
     r"phone|\b(?:tel|mobile|cell|fax|call(?:s|ed|ing)?|ring|dial|text|sms|whatsapp|reach|contact|hotline|voicemail"
-    r"|answering|messages? (?:to|on)|desk|office)\b|电话|手机",
+    r"|(?:my|his|her|our|their) number|answering|messages? (?:to|on)|desk|office)\b|电话|手机",
     re.IGNORECASE,
 )
 PHONE_LABEL_AFTER = re.compile(r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b", re.IGNORECASE)
@@ -102,6 +112,8 @@ def _secrets(text: str) -> Iterator[Finding]:
     for finding in secret_scanner().scan(text):
         if finding.visible:
             yield Finding("secret", finding.secret, max(text.find(finding.secret), 0))
+    for match in NAMED_SECRET.finditer(text):
+        yield Finding("secret", match[1].rstrip("."), match.start(1))
 
 
 def _emails(text: str) -> Iterator[Finding]:
@@ -146,7 +158,9 @@ def _numbers(text: str, region: str) -> Iterator[Finding]:
             continue
         if kind := _kind_of_number(number, before, after, region):
             yield Finding(kind, number, start)
-        elif " " in number and not REFERENCE_CUE.search(before):  # two numbers with only a space between, such as a card and its expiry date
+        elif " " in number and not REFERENCE_CUE.search(
+            before
+        ):  # two numbers with only a space between, such as a card and its expiry date
             yield from _parts_of_number(number, start, before, region)
 
 

@@ -89,7 +89,8 @@ class Intake:
         for result in self._problems:
             lines.setdefault((result.file, result.problem), []).append(result.line)
         message = [
-            f"{file}:{first}: {problem}." + (f" The same on line {', '.join(map(str, rest))}." if rest and self.rows else "")
+            f"{file}:{first}: {problem}."
+            + (f" The same on line {', '.join(map(str, rest))}." if rest and self.rows else "")
             for (file, problem), (first, *rest) in lines.items()
         ]
         if self.rows:
@@ -123,5 +124,7 @@ class Intake:
 def _max_length(data: DataConfig, base: BaseModel) -> int:
     context = base.context_length
     if data.max_length and context and data.max_length > context:
-        raise InputError(f"data.max_length={data.max_length} is more than the {context:,} tokens that this model reads.")
+        raise InputError(
+            f"data.max_length={data.max_length} is more than the {context:,} tokens that this model reads."
+        )
     return data.max_length or min(USUAL_MAX_LENGTH, context or USUAL_MAX_LENGTH)

@@ -11,7 +11,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 CHUNK = 500
 ROWS_WORTH_WORKERS = 2000
 MOST_WORKERS = 16

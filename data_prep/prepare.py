@@ -47,4 +47,6 @@ def _refuse_empty(parts: dict[str, list[Row]], intake: Intake) -> None:
     reasons = Counter(rejection.reason for rejection in intake.rejected).most_common()
     aside = f" Set aside: {', '.join(f'{count:,} {reason}' for reason, count in reasons)}." if reasons else ""
     remedy = "Add rows, or set data.validation=0." if empty == "validation" else "Add rows that differ from the others."
-    raise InputError(f"No {empty} rows are left of the {intake.read:,} read; related rows stay together.{aside} {remedy}")
+    raise InputError(
+        f"No {empty} rows are left of the {intake.read:,} read; related rows stay together.{aside} {remedy}"
+    )

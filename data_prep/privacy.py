@@ -100,12 +100,13 @@ class ContactTally:
         recurring = [
             f"  {contact} in {count:,} answers"
             for contact, count in self.volunteered.most_common()
-            if count >= max(RECURRING_ANSWERS, rows / 1000)
-            and not decided & {contact, "@" + contact.partition("@")[2]}
+            if count >= max(RECURRING_ANSWERS, rows / 1000) and not decided & {contact, "@" + contact.partition("@")[2]}
         ]
         if recurring:
             raise InputError(
-                "\n".join(["These contacts recur, and may be your organisation's or an employee's:", *recurring[:LISTED]])
+                "\n".join(
+                    ["These contacts recur, and may be your organisation's or an employee's:", *recurring[:LISTED]]
+                )
                 + "\nList each under data.privacy.allow=[…] to train on it, or data.privacy.replace=[…] for a stand-in."
             )
         if self.config.system_contacts == "auto" and len(self.from_system) > SYSTEM_CONTACTS:

@@ -25,7 +25,9 @@ def read_records(source: Source, is_header: IsHeader) -> Iterator[Record]:
     name = source.path.name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
     if suffix not in SUFFIXES:
-        raise InputError(f"{source.name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those.")
+        raise InputError(
+            f"{source.name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those."
+        )
     opener: Any = gzip.open if name.endswith(".gz") else open
     try:
         if suffix == ".parquet":

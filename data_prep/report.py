@@ -34,7 +34,8 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
             "rows_with_stand_ins": sum(row.contacts_replaced for row in kept),
             "contacts_kept_from_system_prompts": len(intake.contacts.from_system),
         },
-        "balance": data.stratify and {"column": data.stratify} | {n: _counted(r.stratum for r in p) for n, p in parts.items()},
+        "balance": data.stratify
+        and {"column": data.stratify} | {n: _counted(r.stratum for r in p) for n, p in parts.items()},
         "prompt_styles": _counted(row.style for row in kept),
         "answer_formats": _counted(row.answer_format for row in parts["train"]),
         "conflicts": {"prompts": len(conflicts), "rows": conflicts[:CONFLICTS_LISTED]},
@@ -79,7 +80,7 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
     pool = rows["train"] + sum(rows[part] for part in shares)
     for part, share in shares.items():
         if abs(rows[part] - share * pool) > max(1, SHARE_TOLERANCE * pool):
-            yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, because related rows stay together."
+            yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, as related rows stay together."
 
 
 def _lengths(rows: Sequence[Row]) -> dict[str, float]:

@@ -65,9 +65,13 @@ class Screened:
 
 def named_columns(data: DataConfig) -> dict[str, str]:
     """The columns that the split and the filters need, each with the key that names it."""
-    named = {data.stratify: "data.stratify", data.keep_together: "data.keep_together"}
-    named |= dict.fromkeys(data.only, "data.only") | dict.fromkeys(data.exclude, "data.exclude")
-    return {column: key for column, key in named.items() if column}
+    named = {
+        "stratify": [data.stratify],
+        "keep_together": [data.keep_together],
+        "only": data.only,
+        "exclude": data.exclude,
+    }
+    return {column: f"data.{key}" for key, columns in named.items() for column in columns if column}
 
 
 class Screener:

@@ -54,7 +54,9 @@ def _find_header(opening: list[str], is_header: IsHeader) -> tuple[int, str]:
     return index, separator
 
 
-def _rows(name: str, lines: Iterator[str], top: int, separator: str, spaced: bool) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _rows(
+    name: str, lines: Iterator[str], top: int, separator: str, spaced: bool
+) -> Iterator[tuple[int, list[str] | BadRow]]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         line = top + reader.line_num + 1

@@ -39,4 +39,6 @@ def _built_in(tokenizer: PreTrainedTokenizerBase, name: str) -> str:
 
 def _pin_date(template: str) -> str:
     """A template that prints today's date would serve other tokens tomorrow than it was trained on."""
-    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(PINNED_DATE.strftime(call[2])), template)
+    return re.sub(
+        r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(PINNED_DATE.strftime(call[2])), template
+    )

@@ -1,5 +1,6 @@
 """What every command does around its job: help, config, quiet libraries and the exit code."""
 
+import io
 import logging
 import os
 import signal
@@ -12,6 +13,7 @@ from retort.compose import compose
 from retort.config import Config
 from retort.console import complain, console
 from retort.errors import Exit, InputError, RetortError
+from retort.sources import data_sources
 
 KEYS = """\
 Common keys (docs/config.md has them all):
@@ -28,6 +30,8 @@ Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pa
 
 
 def run_command(name: str, purpose: str, job: Callable[[Config], Exit], arguments: Sequence[str] | None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
         console.print(_help(name, purpose), soft_wrap=True)
@@ -41,6 +45,7 @@ def run_command(name: str, purpose: str, job: Callable[[Config], Exit], argument
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError("Retort runs as one process on one device. Start it without torchrun or accelerate.")
         quiet_libraries()
+        data_sources(config.data)  # a missing file shouldn't wait for torch to load
         return job(config)
     except RetortError as error:
         complain(str(error))

@@ -10,7 +10,7 @@ import pydantic
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, OverrideParseException
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -58,7 +58,7 @@ def _override(key: str, value: str) -> str:
     override = f"++{key}={value}"
     try:
         parsed = OverridesParser.create().parse_override(override)
-    except OverrideParseException as error:
+    except HydraException as error:
         if value.startswith(("[", "{", "'", '"')) or "'" in value:
             raise InputError(f"{key}={value} can't be parsed. Check its brackets and quotes.") from error
         return f"++{key}='{value}'"  # "tickets (1).csv" is text, though Hydra's grammar disagrees

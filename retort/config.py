@@ -27,6 +27,7 @@ def _cell_texts(value: Any) -> list[str]:
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
+ShareOrFile = Annotated[float | str, Field(union_mode="left_to_right")]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -63,8 +64,8 @@ class PrivacyConfig:
 @section
 class DataConfig:
     path: Names
-    validation: float | str = 0.1
-    test: float | str = 0.1
+    validation: ShareOrFile = 0.1
+    test: ShareOrFile = 0.1
     prompt: Names = ()
     completion: Names = ()
     system_file: str | None = None

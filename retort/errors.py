@@ -1,7 +1,7 @@
 """The ways a command can end."""
 
-from difflib import get_close_matches
 from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import IntEnum
 
 
@@ -40,7 +40,7 @@ class Stopped(RetortError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "X is unknown"."""
     choices = list(known)
-    close = get_close_matches(word, choices, n=1)
+    close = get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(choices)}."
 
 

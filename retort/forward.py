@@ -98,7 +98,7 @@ class Runner:
         ids = self.tensor(thread.ids.astype(np.int64))
         supervised = self.tensor(np.flatnonzero(thread.weights))
         # Counted from the end, which is right whether or not the model honours logits_to_keep.
-        kept = len(thread) - int(np.flatnonzero(thread.weights)[0])
-        output = self._stock_forward(self.causal_lm, input_ids=ids[None, :-1], use_cache=False, logits_to_keep=kept)
-        logits = output.logits[0, supervised - len(thread)]
+        kept = len(thread) - int(np.flatnonzero(thread.weights)[0]) + 1
+        output = self._stock_forward(self.causal_lm, input_ids=ids[None], use_cache=False, logits_to_keep=kept)
+        logits = output.logits[0, supervised - 1 - len(thread)]
         return functional.cross_entropy(logits.float(), ids[supervised], reduction="none")

@@ -90,7 +90,9 @@ class LocalGenerator:
     def _stock(self, prompt: Ids, limit: int) -> list[int]:
         ids = self.runner.tensor(prompt.astype(np.int64))[None]
         with self.runner.precision():
-            output = self.runner.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit)
+            output = self.runner.model.generate(
+                input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit
+            )
         return list(output[0, len(prompt) :].tolist())
 
 

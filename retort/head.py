@@ -29,7 +29,7 @@ class Head:
         """The weighted sum of the tokens' losses, to differentiate, and each token's own loss."""
         if torch.is_grad_enabled():
             trained = [parameter for parameter in self.linear.parameters() if parameter.requires_grad]
-            return _EagerGradient.apply(self, targets, weights, hidden, *trained)  # type: ignore[no-any-return]
+            return _EagerGradient.apply(self, targets, weights, hidden, *trained)
         losses = torch.cat([self.losses(hidden[rows], targets[rows]) for rows in self.chunks(hidden)])
         return (losses * weights).sum(), losses
 

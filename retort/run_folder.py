@@ -84,16 +84,16 @@ class RunFolder:
         finally:
             lock.release()
 
-    def settle_precision(self, device: Device) -> None:
-        """Record the precision of the first training, and hold later commands to it."""
-        manifest = read_json(self.manifest)
-        settled = manifest.get("precision", device.precision)
-        if settled != device.precision and (self.model.exists() or any(self.checkpoints.glob("step-*"))):
+    def refuse_other_precision(self, device: Device) -> None:
+        started = self.model.exists() or any(self.checkpoints.glob("step-*"))
+        if started and (settled := read_json(self.manifest)["precision"]) != device.precision:
             raise InputError(
                 f"{self.path} was trained in {settled}, and this would go on in {device.precision}. "
                 f"Set model.precision={settled}, or set another out for a new run."
             )
-        write_json(self.manifest, {**manifest, "precision": device.precision})
+
+    def record_precision(self, device: Device) -> None:
+        write_json(self.manifest, read_json(self.manifest) | {"precision": device.precision})
 
     def record_status(self, state: str, exit_code: Exit | None, message: str = "") -> None:
         write_json(self.path / "status.json", {"state": state, "exit_code": exit_code, "message": message})

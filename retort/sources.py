@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from retort import bundled
 from retort.config import DataConfig
@@ -15,7 +16,7 @@ from retort.files import existing_file
 
 KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
-HUB_DATASET = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.jsonl)(?<!\.ndjson)(?<!\.parquet)(?<!\.[a-z]{2})(?<!\.[a-z]{3})(?<!\.[a-z]{4})")
+HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _dataset_files(part: str, name: str) -> list[Source]:
         sources = []
         for file in splits[split]:
             if file.startswith("hf://"):
-                at = HfFileSystem().resolve_path(file)
+                at: Any = HfFileSystem().resolve_path(file)
                 path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
                 sources.append(Source(f"{dataset}/{at.path_in_repo}", Path(path)))
             else:

@@ -96,7 +96,6 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
             finish_timeout=3 * PATIENCE_SECONDS,
         )
         return wandb.init(
-            id=run_id,
             name=folder.name,
             group=config.name,
             project=config.wandb.project or os.environ.get("WANDB_PROJECT", "retort"),
@@ -111,10 +110,11 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
     if config.wandb.mode == "auto":
         try:
             if wandb.login(prompt=False, verify=False):
-                return init(mode="online", resume="allow")
+                return init(mode="online", id=run_id, resume="allow")
         except wandb.Error as error:
             say("wandb", f"Can't connect ({first_line(error)}), so logging offline.", "yellow")
-    return init(mode="offline")
+            return init(mode="offline")  # under a new id, since the attempt still holds this one
+    return init(mode="offline", id=run_id)
 
 
 def _without_contacts(config: Config) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
+import transformers
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
@@ -117,13 +118,16 @@ def trl_trainer(model: Any, base: BaseModel, steps: Steps, setting: str, device:
         disable_tqdm=True,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    trainer = SFTTrainer(model, arguments, train_dataset=Dataset.from_list(rows), processing_class=base.encoder.tokenizer)
+    trainer = SFTTrainer(
+        model, arguments, train_dataset=Dataset.from_list(rows), processing_class=base.encoder.tokenizer
+    )
     trainer.remove_callback(PrinterCallback)
     return trainer
 
 
 def measure(options: argparse.Namespace, contender: str) -> Result:
     quiet_libraries()
+    transformers.logging.disable_progress_bar()
     base, device = BaseModel.resolve(ModelConfig(name=options.model)), Device.choose()
     rows = read_rows(options, base, HELD_OUT_ROWS + options.steps * options.batch_size)
     held_out, rows = rows[:HELD_OUT_ROWS], rows[HELD_OUT_ROWS:]
@@ -142,7 +146,9 @@ def measure(options: argparse.Namespace, contender: str) -> Result:
         if contender == "retort":
             runner = checked_runner(model, device, held_out, autocast=True)
             plan = plan_memory(runner.causal_lm, device, max(row.length for row in rows), "auto")
-            trainer = StepTrainer(runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Checkpoints(Path(folder)))
+            trainer = StepTrainer(
+                runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Checkpoints(Path(folder))
+            )
         else:
             trainer = trl_trainer(model, base, steps, contender, device, folder)
         trainer.add_callback(watch := Stopwatch())

@@ -66,8 +66,8 @@ class History:
         recent = fmean(row["loss"] for row in self.rows[-RECENT_STEPS:])
         if recent > 1.5 * start + 1 and (final or len(self.rows) >= RECENT_STEPS):
             return f"the loss has risen from {start:.3g} to {recent:.3g}"
-        # Overfitting also raises the validation loss, but not the training loss with it.
+        # Overfitting also raises the validation loss, but only once the training loss is far down.
         before, now = first.get("base_validation_loss"), last.get("validation_loss")
-        if before is not None and now is not None and now > 1.1 * before + 0.5 and last["loss"] > before:
+        if before is not None and now is not None and now > 1.1 * before + 0.5 and last["loss"] > before / 2:
             return f"the validation loss has risen from {before:.3g} to {now:.3g}"
         return None

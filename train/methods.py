@@ -28,7 +28,9 @@ def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad), total
 
 
-def with_adapters(model: PreTrainedModel, method: MethodConfig, commit: str | None = None) -> PreTrainedModel | PeftModel:
+def with_adapters(
+    model: PreTrainedModel, method: MethodConfig, commit: str | None = None
+) -> PreTrainedModel | PeftModel:
     if method.name == "full":
         return model
     modules = dict(model.named_modules())

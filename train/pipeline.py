@@ -42,8 +42,9 @@ def run(config: Config) -> Exit:
         return Exit.DONE
 
     say("device", device.describe())
+    folder.refuse_other_precision(device)
     with folder.open(config):
-        folder.settle_precision(device)
+        folder.record_precision(device)
         data.store(folder.data)
         with _tracking(config, folder) as tracker, _explaining_exhaustion():
             tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})

@@ -33,8 +33,15 @@ def loading_code(config: Config, base: BaseModel, device: Device, folder: Path) 
     arguments += [f"dtype={device.dtype}", f"device_map={device.place!r}", *remote]
     if quantized:
         settings = [f"{key}={value!r}" for key, value in NF4.items()] + [f"bnb_4bit_compute_dtype={device.dtype}"]
-        arguments.append("quantization_config=BitsAndBytesConfig(\n" + "".join(f"        {s},\n" for s in settings) + "    )")
-    classes = ["AutoModelForCausalLM", "AutoTokenizer", *["BitsAndBytesConfig"] * quantized, *["GenerationConfig"] * (not full)]
+        arguments.append(
+            "quantization_config=BitsAndBytesConfig(\n" + "".join(f"        {s},\n" for s in settings) + "    )"
+        )
+    classes = [
+        "AutoModelForCausalLM",
+        "AutoTokenizer",
+        *["BitsAndBytesConfig"] * quantized,
+        *["GenerationConfig"] * (not full),
+    ]
     lines = [
         "import torch",
         *["from peft import PeftModel"] * (not full),
@@ -69,7 +76,9 @@ def show_verdict(report: Report, history: History, folder: Path, code: str) -> N
     console.print(Syntax(code, "python", theme="ansi_dark").highlight(code), soft_wrap=True)
 
 
-def write_model_card(config: Config, base: BaseModel, report: Report, history: History, folder: Path, code: str) -> None:
+def write_model_card(
+    config: Config, base: BaseModel, report: Report, history: History, folder: Path, code: str
+) -> None:
     header = {
         "library_name": "transformers" if config.method.name == "full" else "peft",
         "pipeline_tag": "text-generation",

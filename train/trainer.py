@@ -49,7 +49,8 @@ class StepTrainer(SFTTrainer):
             parameter.data = fp32
         self.remove_callback(PrinterCallback)
         # Packs go through the model's own forward, because that is the call that wrappers such as DDP watch.
-        self.model.forward = runner.cross_entropy
+        # A plain function, since accelerate would rebind a method to the model.
+        self.model.forward = lambda pack: runner.cross_entropy(pack)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))

@@ -1,0 +1,154 @@
+import csv
+import datetime
+import gzip
+import io
+import json
+import re
+from functools import partial
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_prep.formats import names_the_columns
+from data_prep.read import read_records
+from data_prep.records import MAX_ROW_CHARACTERS, BadRow
+from retort.config import DataConfig
+from retort.errors import InputError
+from retort.sources import Source
+
+ROWS = [
+    {"prompt": "007", "completion": "None"},
+    {"prompt": "2024-01-05", "completion": "NA"},
+    {"prompt": 'Say "hi", twice; then\tstop', "completion": "    indented\n\nGrüße 1.10\u2028"},
+]
+
+
+def records(name, content=None):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_records(Source(name, Path(name)), partial(names_the_columns, data=DataConfig(path=name))))
+
+
+def read(name, content=None):
+    return [record.fields for record in records(name, content)]
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+SAVED = {
+    "clean.csv": table(),
+    "excel.CSV": "\ufeff" + table().replace("\n", "\r\n"),
+    "old_mac.csv": table().replace("\n", "\r"),
+    "semicolons.csv": table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.tsv": table(delimiter="\t"),
+    "sep_line.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "Support export, March\n,\n\n" + table(),
+    "blank_rows.csv": table().replace("None\n", "None\n\n,\n , \n"),
+    "all_quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "empty_columns.csv": table().replace("completion\n", "completion,,\n").replace("None\n", "None,,\n"),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "zipped.csv.gz": gzip.compress(table().encode()),
+    "clean.jsonl": lines(),
+    "windows.jsonl": "\ufeff" + lines().replace("\n", "\r\n\r\n"),
+    "no_last_newline.ndjson": lines().removesuffix("\n"),
+    "zipped.jsonl.gz": gzip.compress(lines().encode()),
+    "array.json": json.dumps(ROWS, indent=2),
+    "lines.json": lines(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(name):
+    assert read(name, SAVED[name]) == ROWS
+
+
+CELL = st.text(st.sampled_from(" \t\n,;|\"'\\#07aé中\u2028\x85\x0c"), max_size=8)
+ROW = st.fixed_dictionaries({"prompt": CELL.filter(str.strip), "completion": CELL, "note": CELL})
+
+
+@given(st.lists(ROW, min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_any_text_survives_every_format(rows, separator):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    assert read("rows.parquet") == rows
+    assert read("rows.csv", table(rows, delimiter=separator)) == rows
+    assert read("rows.jsonl", lines(rows)) == rows
+    assert read("rows.json", json.dumps(rows, indent=1)) == rows
+
+
+def test_a_space_after_the_comma_goes_only_if_the_header_has_one():
+    assert read("typed.csv", 'prompt, completion\nHi, "Well, hello"\n') == [
+        {"prompt": "Hi", "completion": "Well, hello"}
+    ]
+    assert read("code.csv", "prompt,completion\nHi,  pass\n") == [{"prompt": "Hi", "completion": "  pass"}]
+
+
+def test_parquet_gains_no_null_keys_and_dates_stay_text():
+    rows = [{"m": [{"a": 1}, {"b": 2}], "day": datetime.date(2024, 1, 5)}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "rows.parquet")
+    assert read("rows.parquet") == [{"m": [{"a": 1}, {"b": 2}], "day": "2024-01-05"}]
+
+
+def test_a_row_knows_the_line_it_starts_on():
+    assert [record.line for record in records("a.csv", "Title\n" + table(ROWS[::-1]))] == [3, 6, 7]
+    assert [record.line for record in records("a.json", json.dumps(ROWS, indent=1))] == [2, 6, 10]
+    assert [record.line for record in records("a.jsonl", "\n" + lines())] == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "{'prompt': 1}", "not valid JSON"),
+        ("a.jsonl", "[1]", "must be a JSON object"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "same key twice"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", '{"a":' + "[" * 70 + "]" * 70 + "}", "nested deeper"),
+        ("a.jsonl", '{"a":' + "[" * 100_000, "nested deeper"),
+        ("a.csv", "prompt,completion\nHi,Well, hello", "3 cells, but the header has 2"),
+        ("a.csv", "prompt,completion\nHi", "1 cells"),
+        ("a.tsv", 'prompt\tcompletion\n"Hi" he said\tHello', "quote is misplaced"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_row_comes_with_its_cause(name, content, cause):
+    (problem,) = read(name, content)
+    assert isinstance(problem, BadRow)
+    assert cause in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("ansi.csv", "prompt,completion\nGrüße,x".encode("cp1252"), "not UTF-8"),
+        ("wide.csv", table().encode("utf-16"), "not UTF-8"),
+        ("wide_unmarked.csv", "prompt,completion\na,b".encode("utf-16-le"), "UTF-16"),
+        ("open_quote.csv", 'prompt,completion\na,"b\nc,d\ne,f\n', "open_quote.csv:2: a quote"),
+        ("twice.csv", "prompt,completion,Note,note\na,b,c,d", "names 'note' twice"),
+        ("book.xlsx", "PK", "Retort reads .jsonl"),
+        ("array.jsonl", json.dumps(ROWS, indent=1), "Rename it to end in .json"),
+        ("cut.json", json.dumps(ROWS, indent=1)[:-2], "cut.json:13: not valid JSON"),
+        ("two.json", "[{}]\n[{}]", "two.json:2"),
+        ("deep.json", "[" * 100_000, "nested deeper"),
+        ("cut.jsonl.gz", gzip.compress(lines().encode())[:-12], "can't be read"),
+        ("fake.parquet", "prompt,completion", "can't be read"),
+        ("huge.jsonl.gz", gzip.compress(b"a" * 2 * MAX_ROW_CHARACTERS), "over the limit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_with_its_cause(name, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(name, content)

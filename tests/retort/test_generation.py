@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from retort.device import Device
+from retort.forward import Runner
+from retort.generation import LocalGenerator
+from tests import tiny
+
+PROMPTS = [thread.ids for thread in tiny.threads()]
+
+
+def generator(model, base, pack_tokens=10_000, fast=True, stops=range(40)):
+    model.generation_config.eos_token_id = list(stops)  # so that answers end at different times
+    model.generation_config.pad_token_id = 0
+    runner = Runner(model, Device(model.device.type, "fp32"), fast=fast, autocast=False)
+    return LocalGenerator(runner, base.encoder, pack_tokens)
+
+
+def one_at_a_time(model, prompts, limit):
+    rows = [torch.tensor(prompt, dtype=torch.long, device=model.device)[None] for prompt in prompts]
+    outputs = [model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit) for ids in rows]
+    return {index: output[0, len(prompts[index]) :].tolist() for index, output in enumerate(outputs)}
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral", "gemma2", "gpt2", "qwen2_moe", "gpt_oss"])
+def test_batches_give_the_tokens_of_greedy_generate(kind, base):
+    model = tiny.model(kind)
+    batched = dict(generator(model, base).continue_prompts(PROMPTS, 12))
+    assert batched == one_at_a_time(model, PROMPTS, 12)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("pack_tokens", [1, 60, 10_000])
+def test_a_shared_prompt_and_long_answers_change_nothing(pack_tokens, device, base):
+    model = tiny.model("qwen2").to(device)
+    prompts = [*PROMPTS[:5], PROMPTS[0], PROMPTS[0][:20]]
+    batched = dict(generator(model, base, pack_tokens, stops=range(12)).continue_prompts(prompts, 40))
+    assert batched == one_at_a_time(model, prompts, 40)
+    assert len({len(answer) for answer in batched.values()}) > 1
+
+
+def test_the_shared_prompt_is_computed_once(base):
+    model, computed = tiny.model(), []
+    model.model.embed_tokens.register_forward_hook(lambda _, given, __: computed.append(given[0].numel()))
+    list(generator(model, base).continue_prompts(PROMPTS[:3], 1))
+    assert computed == [20 + 3 + 17 + 150]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_an_answer_that_never_stops_is_marked_and_stays_in_the_context(fast, base):
+    example = tiny.chat("Hello", "unused")
+    room = len(base.encoder.prompt_ids(example)) + 3
+    model = tiny.model("gpt2", max_position_embeddings=room)
+    (prediction,) = generator(model, base, fast=fast, stops=[tiny.VOCABULARY]).generate([example], 50)
+    assert (prediction.stopped, prediction.tokens) == (False, 3)
