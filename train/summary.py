@@ -21,7 +21,7 @@ from retort.loading import NF4
 from train.history import History
 
 STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
-HEADINGS = ("gate", "metric", "needs", "value", "95% interval", "rows", "verdict")
+HEADINGS = ("gate", "needs", "value", "95% interval", "rows", "verdict")
 SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
 
 
@@ -112,10 +112,10 @@ def _cells(name: str, result: GateResult) -> list[str]:
     sign = "" if result.base is None else "+"
     value = "none" if result.value is None else f"{result.value:{sign}.3f}"
     if result.base is not None:
-        value += f" ({result.base:.3f} → {result.model:.3f})"
+        value += f"\n({result.base:.3f} → {result.model:.3f})"
     bounded = result.low is not None and result.low != result.high
     interval = f"{result.low:{sign}.3f} to {result.high:{sign}.3f}" if bounded else "none"
-    return [name, result.metric, result.requirement, value, interval, f"{result.n:,}", result.verdict]
+    return [name, f"{result.metric}\n{result.requirement}", value, interval, f"{result.n:,}", result.verdict]
 
 
 def _training(history: History) -> str:
