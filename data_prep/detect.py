@@ -1,8 +1,4 @@
-"""Finding private data in text.
-
-Patterns only propose candidates. Libraries decide what is valid (Kingfisher, python-stdnum, libphonenumber), and the
-words nearby decide what a valid number is: one order number in ten passes the card checksum.
-"""
+"""Finding private data in text. Patterns propose candidates, and libraries decide which are valid."""
 
 import re
 from collections.abc import Iterator
@@ -10,12 +6,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import phonenumbers
-from stdnum import get_cc_module, iban, luhn
-from stdnum.us import ssn
+from stdnum import get_cc_module, iban
+
+from data_prep.number_kinds import private_numbers
 
 CONTACTS = ("email", "phone")
-CUE_REACH = 48  # characters before a number in which a word says what it is
+ID_REACH = 96  # characters after an id's name in which its number is looked for
+# What word processors and web pages put in numbers.
+PLAIN_SEPARATORS = str.maketrans("\xa0\u2009\u202f\u2010\u2011\u2012\u2013", "   ----")
 
 EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+'-]{1,64}@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?!\w)", re.ASCII)
 WORLD_EMAIL = re.compile(EMAIL.pattern)
@@ -27,34 +25,7 @@ NAMED_SECRET = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 IBAN = re.compile(r"(?<![a-z0-9])[a-z]{2}\d{2}(?:[ -]?[a-z0-9]){11,30}", re.IGNORECASE)
-NUMBER = re.compile(
-    r"(?<![A-Za-z\d_+])(?<!\d\.)"  # not inside a word or a decimal
-    r"\+?\(?\d(?:(?:[ \xa0./–-]|\)[ -]?|[ -]?\()?\d){6,40}"  # seven digits or more, grouped in any way
-    r"(?: ?(?:x|ext\.?) ?\d{1,5})?(?![A-Za-z\d_])"
-)
 ID_NUMBER = re.compile(r"[A-Za-z]{0,6}\d(?:[ ./-]?\d|[A-Z]){6,20}(?:-?[A-Za-z](?![A-Za-z]))?")
-DATE_OR_AMOUNT = re.compile(
-    r"(?:1[5-9]|20)\d\d([-./])[01]?\d\1[0-3]?\d(?: \d\d?)?"  # a date, perhaps with its hour
-    r"|[0-3]?\d([-./])[0-3]?\d\2(?:1[5-9]|20)?\d\d(?: \d\d?)?"
-    r"|(?:1\d|20)\d\d ?[-– (]\(?(?:1\d|20)\d\d"  # years
-    r"|\d+\.\d+|\d{1,3}(?:\.\d{1,3}){3}|\d{1,3}(?:[ .]000)+"  # decimal, IP address, round amount
-)
-CURRENCY_BEFORE = re.compile(r"(?:[$€£¥₹]|USD|EUR|GBP) ?$")
-UNIT_AFTER = re.compile(r" ?(?:[$€£¥₹](?! ?\d)|%|USD|EUR|GBP|dollars|euros)")
-# Visa, Mastercard, American Express, and Discover, UnionPay and JCB.
-CARD_SHAPE = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7])\d{14}|3[47]\d{13}|(?:6011|6[245]\d\d|35\d\d)\d{12}")
-CARD_CUE = re.compile(r"\b(?:cards?|cc|visa|mastercard|amex|maestro|debit|credit)\b|card_|_card|卡", re.IGNORECASE)
-PHONE_CUE = re.compile(
-    r"phone|\b(?:tel|mobile|cell|fax|call(?:s|ed|ing)?|ring|dial|text|sms|whatsapp|reach|contact|hotline|voicemail"
-    r"|(?:my|his|her|our|their) number|answering|messages? (?:to|on)|desk|office)\b|电话|手机",
-    re.IGNORECASE,
-)
-PHONE_LABEL_AFTER = re.compile(r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b", re.IGNORECASE)
-REFERENCE_CUE = re.compile(
-    r"(?:\b(?:order|purchase|invoice|bill|tracking|ticket|case|ref|reference|booking|confirmation|transaction|shipment"
-    r"|parcel|serial|sku|item|part|isbn|version)|订单号?)(?:[\W_]{1,3}(?:number|no|nr|id|code|is|was))*[\W_]{0,4}$",
-    re.IGNORECASE,
-)
 # What each national id is called, and python-stdnum's country and module for it.
 NATIONAL_IDS = {
     "ssn|social security": ("us", "ssn"),
@@ -90,7 +61,9 @@ def find_private(text: str, region: str) -> list[Finding]:
     """In order of kind; a span is reported as the first kind that claims it."""
     candidates = [*_secrets(text), *_emails(text)]
     if re.search(r"\d\d", text):
-        candidates += [*_ibans(text), *_national_ids(text), *_numbers(text, region)]
+        plain = text.translate(PLAIN_SEPARATORS)
+        spans = [*_ibans(plain), *_national_ids(plain), *private_numbers(plain, region)]
+        candidates += [Finding(kind, text[start:end], start) for kind, start, end in spans]
     found: list[Finding] = []
     taken = bytearray(len(text) if candidates else 0)
     for finding in candidates:
@@ -126,81 +99,23 @@ def _emails(text: str) -> Iterator[Finding]:
                 yield Finding("email", address, match.end() - len(address))
 
 
-def _ibans(text: str) -> Iterator[Finding]:
+def _ibans(text: str) -> Iterator[tuple[str, int, int]]:
     for match in IBAN.finditer(text):
         # The pattern may have run on into the next words.
         ends = (word.end() for word in re.finditer(r"\w+", match[0]))
         if end := next((end for end in ends if iban.is_valid(match[0][:end], check_country=False)), None):
-            yield Finding("iban", match[0][:end], match.start())
+            yield "iban", match.start(), match.start() + end
 
 
-def _national_ids(text: str) -> Iterator[Finding]:
+def _national_ids(text: str) -> Iterator[tuple[str, int, int]]:
     for cue in _id_cue().finditer(text):
         named = [where for names, where in NATIONAL_IDS.items() if re.fullmatch(names, cue[0], re.IGNORECASE)]
         modules = [get_cc_module(*where) for where in named or NATIONAL_IDS.values()]
-        for match in ID_NUMBER.finditer(text, cue.end(), cue.end() + 2 * CUE_REACH):
-            if any(module and module.is_valid(match[0]) for module in modules):
-                yield Finding("national_id", match[0], match.start())
+        for match in ID_NUMBER.finditer(text, cue.end(), cue.end() + ID_REACH):
+            if any(module and module.is_valid(match[0].replace(" ", "")) for module in modules):
+                yield "national_id", match.start(), match.end()
 
 
 @cache
 def _id_cue() -> re.Pattern[str]:
     return re.compile(f"(?<![a-z])(?:{'|'.join([*NATIONAL_IDS, ANY_NATIONAL_ID])})(?![a-z])", re.IGNORECASE)
-
-
-def _numbers(text: str, region: str) -> Iterator[Finding]:
-    for match in NUMBER.finditer(text):
-        number, start = match[0], match.start()
-        if number.startswith("(") and ")" not in number:
-            number, start = number[1:], start + 1
-        before, after = text[max(0, start - CUE_REACH) : start], text[match.end() : match.end() + 12]
-        if CURRENCY_BEFORE.search(before) or UNIT_AFTER.match(after):
-            continue
-        if kind := _kind_of_number(number, before, after, region):
-            yield Finding(kind, number, start)
-        elif " " in number and not REFERENCE_CUE.search(
-            before
-        ):  # two numbers with only a space between, such as a card and its expiry date
-            yield from _parts_of_number(number, start, before, region)
-
-
-def _parts_of_number(number: str, start: int, before: str, region: str) -> Iterator[Finding]:
-    words = list(re.finditer(r"\S+", number))
-    pieces = [(0, word.end()) for word in reversed(words[:-1])] + [(word.start(), len(number)) for word in words[1:]]
-    for first, last in pieces:
-        piece = number[first:last]
-        # A cue isn't enough for a piece, unless it is the first and a card's checksum backs it.
-        kind = _kind_of_number(piece, "", "", region) or (first == 0 and _is_card(piece, before) and "card")
-        if kind:
-            yield Finding(kind, piece, start + first)
-
-
-def _kind_of_number(number: str, before: str, after: str, region: str) -> str | None:
-    if REFERENCE_CUE.search(before) or DATE_OR_AMOUNT.fullmatch(number):
-        return None
-    if _is_card(number, before):
-        return "card"
-    if re.fullmatch(r"\d{3}-\d\d-\d{4}", number) and ssn.is_valid(number):
-        return "national_id"
-    return "phone" if _is_phone(number, before, after, region) else None
-
-
-def _is_card(number: str, before: str) -> bool:
-    digits = re.sub(r"[ \xa0.-]", "", number)
-    if not (digits.isdecimal() and 12 <= len(digits) <= 19 and luhn.is_valid(digits)):
-        return False
-    return bool(CARD_SHAPE.fullmatch(digits) or CARD_CUE.search(before))
-
-
-def _is_phone(number: str, before: str, after: str, region: str) -> bool:
-    if not 7 <= len(re.sub(r"\D|(?:x|ext)\D*\d+$", "", number)) <= 15:
-        return False
-    if PHONE_CUE.search(before) or PHONE_LABEL_AFTER.match(after):
-        return True
-    if number.isdecimal() or before.endswith(("/", "#", "=")) or re.search(r"[A-Za-z]-$", before):
-        return False
-    leniency = phonenumbers.Leniency.POSSIBLE if number[0] == "+" else phonenumbers.Leniency.STRICT_GROUPING
-    matches = phonenumbers.PhoneNumberMatcher(number, region, leniency=leniency)
-    return any(match.raw_string == number for match in matches) or bool(
-        re.fullmatch(r"(?:\(\d{3}\) ?|\d{3}-)\d{3}-\d{4}", number)
-    )

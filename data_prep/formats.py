@@ -1,7 +1,7 @@
 """Which columns of a record hold the conversation, in whichever of the usual formats it comes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from retort.errors import suggest
 from retort.example import Example, Message
 
 CHATS = ("messages", "conversations", "conversation")
-PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem")
 CONTEXTS = ("input", "context")  # these follow the prompt; `input` alone is one
 COMPLETIONS = ("completion", "response", "output", "answer", "solution", "target", "assistant")
 LABELS = ("label", "category", "intent", "summary")  # these answer a `text` column
@@ -37,13 +37,17 @@ class Columns:
         return {self.chat, *self.prompt, *self.completion, self.system, self.history, self.tools}
 
     def describe(self) -> str:
-        if self.chat:
-            return f"conversations from {self.chat}"
-        return f"prompts from {' + '.join(self.prompt)}, answers from {' + '.join(self.completion)}"
+        roles = {
+            "conversations": self.chat,
+            "prompts": " + ".join(self.prompt),
+            "answers": " + ".join(self.completion),
+            "system prompts": self.system,
+        }
+        return ", ".join(f"{role} from {names}" for role, names in roles.items() if names)
 
 
 def find_columns(names: Sequence[str], data: DataConfig) -> Columns:
-    return _find_columns(tuple(names), data.prompt, data.completion)
+    return _find_columns(tuple(names), data.prompt, data.completion, data.system)
 
 
 def names_the_columns(names: Sequence[str], data: DataConfig) -> bool:
@@ -55,6 +59,10 @@ def names_the_columns(names: Sequence[str], data: DataConfig) -> bool:
 
 
 def to_example(row_id: str, fields: dict[str, Any], columns: Columns) -> Example:
+    # Prose in a column that happens to be called History or Tools is just another column.
+    columns = replace(
+        columns, history=_unless_prose(fields, columns.history), tools=_unless_prose(fields, columns.tools)
+    )
     if columns.chat:
         messages = chat_messages(fields[columns.chat], columns.chat)
     else:
@@ -70,6 +78,11 @@ def to_example(row_id: str, fields: dict[str, Any], columns: Columns) -> Example
     return Example(row_id, messages, tools, {name: value for name, value in fields.items() if name not in used})
 
 
+def _unless_prose(fields: dict[str, Any], name: str | None) -> str | None:
+    value = fields[name] if name else None
+    return None if isinstance(value, str) and value.lstrip()[:1] not in ("", "[", "{") else name
+
+
 def _side(fields: dict[str, Any], names: tuple[str, ...], role: str) -> list[Message]:
     values = [fields[name] for name in names]
     first = values[0][0] if isinstance(values[0], list) and values[0] else None
@@ -81,7 +94,9 @@ def _side(fields: dict[str, Any], names: tuple[str, ...], role: str) -> list[Mes
 
 
 @lru_cache(maxsize=256)
-def _find_columns(names: tuple[str, ...], prompt: tuple[str, ...], completion: tuple[str, ...]) -> Columns:
+def _find_columns(
+    names: tuple[str, ...], prompt: tuple[str, ...], completion: tuple[str, ...], system: str | bool | None
+) -> Columns:
     def among(keys: Sequence[str]) -> list[str]:
         return [name for key in keys for name in names if column_key(name) == key]
 
@@ -100,12 +115,21 @@ def _find_columns(names: tuple[str, ...], prompt: tuple[str, ...], completion: t
     def optional(keys: Sequence[str]) -> str | None:
         return next((name for name in one(keys, "keep only one") if name not in (*asks, *answers)), None)
 
+    def system_column() -> str | None:
+        if system is not None:
+            return chosen("data.system", (system,))[0] if isinstance(system, str) else None
+        found = optional(SYSTEMS)
+        if found and prompt and column_key(found) == "system":  # in a table of the user's own, it may be "Windows 11"
+            raise BadRow(f"if {found} is the system prompt, set data.system={found}; if not, data.system=false")
+        return found
+
     asks, answers = chosen("data.prompt", prompt), chosen("data.completion", completion)
     if not (asks or answers) and (chat := one(CHATS, "keep only one")):
-        return Columns(chat[0], (), (), optional(SYSTEMS), None, optional(TOOLS))
+        return Columns(chat[0], (), (), system_column(), None, optional(TOOLS))
     if not asks:
         usual = one(PROMPTS, "say which is the prompt with data.prompt=COLUMN")
         asks = usual + among(CONTEXTS) if usual or among(["input"]) else among(["text"])
+        asks = asks or (among(["user"]) if among(["assistant"]) else [])
         asks = [name for name in asks if name not in answers]
     if not answers:
         remedy = "say which is the answer with data.completion=COLUMN"
@@ -116,4 +140,4 @@ def _find_columns(names: tuple[str, ...], prompt: tuple[str, ...], completion: t
             f"its columns are {listed}, which don't show a prompt and an answer. "
             "Name them with data.prompt=COLUMN and data.completion=COLUMN"
         )
-    return Columns(None, tuple(asks), tuple(answers), optional(SYSTEMS), optional(["history"]), optional(TOOLS))
+    return Columns(None, tuple(asks), tuple(answers), system_column(), optional(["history"]), optional(TOOLS))

@@ -11,7 +11,7 @@ from data_prep.prepared import Rejection
 from data_prep.privacy import ContactTally
 from data_prep.read import read_records
 from data_prep.records import Record
-from data_prep.screen import Row, Screened, Screener, named_columns
+from data_prep.screen import Row, Screened, Screener, is_listed, named_columns
 from data_prep.spool import Spool
 from retort.base_model import BaseModel
 from retort.config import DataConfig
@@ -19,11 +19,12 @@ from retort.console import progress
 from retort.encoding import Encoded
 from retort.errors import InputError
 from retort.example import Example
-from retort.sources import data_sources
+from retort.sources import KEYS, data_sources
 
 USUAL_MAX_LENGTH = 2048
 TOO_LONG_SHARE = 0.05
 PROBLEMS_SHOWN = 20
+VALUES_SHOWN = 10
 
 
 class Intake:
@@ -38,11 +39,14 @@ class Intake:
         self.columns: dict[str, None] = {}
         self.contacts = ContactTally(data.privacy)
         self._problems: list[Screened] = []
-        self._too_long: list[int] = []
-        self._named_columns: set[str] = set()
+        self._too_long: dict[str, list[int]] = {}
+        self._cells: dict[str, set[str]] = {}  # a few values of each column that the config names
+        self._idle_filters = {("only", c): v for c, v in data.only.items()} | {
+            ("exclude", c): v for c, v in data.exclude.items()
+        }
 
     def run(self) -> "Intake":
-        screener = Screener(self.data, self.base.encoder, self.max_length)
+        screener = Screener(self.data, self.base, self.max_length)
         with progress("data", None) as advance:
             for result in parallel_map(screener, self._records()):
                 self._take(result)
@@ -51,7 +55,9 @@ class Intake:
                     break
         self._refuse_unreadable()
         self._refuse_missing_columns()
-        self._refuse_too_many_long_rows()
+        self._refuse_idle_filters()
+        for part, lengths in self._too_long.items():
+            self._refuse_too_many_long_rows(part, sorted(lengths))
         self.contacts.refuse_doubtful(len(self.rows))
         return self
 
@@ -66,11 +72,16 @@ class Intake:
 
     def _take(self, result: Screened) -> None:
         self.read += 1
-        self._named_columns.update(result.named_columns)
+        for column, cell in result.cells.items():
+            if len(seen := self._cells.setdefault(column, set())) < VALUES_SHOWN:
+                seen.add(cell[:40])
+        for rule, values in list(self._idle_filters.items()):
+            if is_listed(result.cells.get(rule[1], ""), values):
+                del self._idle_filters[rule]
         if result.problem and len(self._problems) < PROBLEMS_SHOWN:
             self._problems.append(result)
         if result.set_aside == "too_long":
-            self._too_long.append(result.length)
+            self._too_long.setdefault(result.part, []).append(result.length)
         if (row := result.row) is None:
             self.rejected.append(Rejection(result.file, result.line, result.set_aside or "unreadable"))
             return
@@ -100,13 +111,21 @@ class Intake:
 
     def _refuse_missing_columns(self) -> None:
         for column, key in named_columns(self.data).items():
-            if column not in self._named_columns:
+            if column not in self._cells:
                 fields = next(self._records())[2].fields
                 listed = f" The first row has: {', '.join(fields)}." if isinstance(fields, dict) else ""
                 raise InputError(f"{key}: no row has a column {column}.{listed}")
 
-    def _refuse_too_many_long_rows(self) -> None:
-        long, measured = sorted(self._too_long), len(self._too_long) + len(self.rows)
+    def _refuse_idle_filters(self) -> None:
+        """A misspelt value would otherwise let through the very rows that it was meant to stop."""
+        for (key, column), values in self._idle_filters.items():
+            raise InputError(
+                f"data.{key}: no row's {column} is {' or '.join(values[:VALUES_SHOWN])}. "
+                f"Among its values are: {', '.join(sorted(self._cells[column]))}."
+            )
+
+    def _refuse_too_many_long_rows(self, part: str, long: list[int]) -> None:
+        measured = len(long) + sum(row.part == part for row in self.rows)
         tolerated = math.floor(TOO_LONG_SHARE * measured)
         if len(long) <= tolerated:
             return
@@ -116,7 +135,7 @@ class Intake:
         if (context := self.base.context_length) and long[-1] > context:
             remedy += f"; but this model reads at most {context:,} tokens, so rows beyond that need another model"
         raise InputError(
-            f"{len(long):,} of {measured:,} rows are longer than {self.max_length:,} tokens, "
+            f"{KEYS[part]}: {len(long):,} of {measured:,} rows are longer than {self.max_length:,} tokens, "
             f"and Retort never cuts an answer. {remedy}."
         )
 

@@ -18,6 +18,7 @@ from retort.example import Example, Message
 
 # RFC 2606's domains, and the 555-01xx numbers that North America keeps for fiction.
 RESERVED = re.compile(r"[@.](?:example(?:\.com|\.org|\.net)?|test|invalid)$|^\d{3}55501\d\d$")
+SEPARATOR = r"[ \xa0\u2009\u202f()./\u2010-\u2013-]"  # between the digits of a number
 AREA_CODES = (202, 206, 212, 303, 312, 404, 415, 512, 617, 702)
 NAMES = ("alex", "casey", "jamie", "jordan", "kim", "morgan", "robin", "sam")
 RECURRING_ANSWERS = 5  # or one row in a thousand, if that is more
@@ -118,7 +119,7 @@ class ContactTally:
 
 def canonical(value: str) -> str:
     """One spelling for a value. A phone number counts by its last ten digits, so its country code may be left out."""
-    number = re.fullmatch(r"([\d\s().+–-]+?)(?:(?:x|ext\.?) ?\d+)?", value.strip())
+    number = re.fullmatch(rf"((?:[\d+]|{SEPARATOR})+?)(?:(?:x|ext\.?) ?\d+)?", value.strip())
     return re.sub(r"\D", "", number[1])[-10:] if number else value.strip().casefold()
 
 
@@ -133,7 +134,9 @@ def _with_stand_ins(example: Example, findings: list[Finding]) -> Example:
     kinds = {canonical(finding.text): finding.kind for finding in findings}
     # A phone number found once is replaced wherever the row repeats its digits, however they are spaced.
     spellings = {re.escape(finding.text) for finding in findings}
-    spellings |= {r"\(?" + r"[\s().–-]{0,2}".join(key) for key, kind in kinds.items() if kind == "phone"}
+    spellings |= {
+        r"(?:\((?=\d{1,4}\)))?" + f"{SEPARATOR}{{0,3}}".join(key) for key, kind in kinds.items() if kind == "phone"
+    }
     pattern = re.compile(rf"(?<!\d)(?:{'|'.join(sorted(spellings, key=len, reverse=True))})(?!\d)")
 
     def rewritten(stand_in: Callable[[re.Match[str]], str]) -> Any:
@@ -143,7 +146,12 @@ def _with_stand_ins(example: Example, findings: list[Finding]) -> Example:
     chance = random.Random(json.dumps(rewritten(lambda _: "")))
     numbers = chance.sample(range(max(1000, len(kinds))), len(kinds))
     stand_ins = {key: _stand_in(kind, number) for (key, kind), number in zip(kinds.items(), numbers, strict=True)}
-    messages, tools = rewritten(lambda match: stand_ins[canonical(match[0])])
+
+    def written_alike(match: re.Match[str]) -> str:
+        stand_in = stand_ins[canonical(match[0])]
+        return stand_in.replace("-", "") if match[0].isdecimal() else stand_in  # a number in JSON stays one
+
+    messages, tools = rewritten(written_alike)
     return replace(example, messages=messages, tools=tools)
 
 
@@ -159,5 +167,5 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_map_text(item, change) for item in value]
     if isinstance(value, int) and change(str(value)) != str(value):  # a phone number given as a number
-        return change(str(value))
+        return int(change(str(value)) or 0)
     return change(value) if isinstance(value, str) else value

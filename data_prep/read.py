@@ -5,7 +5,6 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow
@@ -14,21 +13,19 @@ import pyarrow.parquet
 from data_prep.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Record, checked, parse_json
 from data_prep.tables import IsHeader, table_records
 from retort.errors import InputError, first_line
-from retort.sources import Source
+from retort.sources import SUFFIXES, Source, data_suffix
 
 MAX_JSON_FILE_CHARACTERS = 2**30
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 
 def read_records(source: Source, is_header: IsHeader) -> Iterator[Record]:
-    name = source.path.name.lower()
-    suffix = Path(name.removesuffix(".gz")).suffix
+    suffix = data_suffix(source.path)
     if suffix not in SUFFIXES:
         raise InputError(
             f"{source.name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those."
         )
-    opener: Any = gzip.open if name.endswith(".gz") else open
+    opener: Any = gzip.open if source.path.suffix.lower() == ".gz" else open
     try:
         if suffix == ".parquet":
             with opener(source.path, "rb") as file:
@@ -77,13 +74,16 @@ def _json(name: str, file: TextIO) -> Iterator[Record]:
     def skip_space(place: int) -> int:
         return _SPACE.match(text, place).end()  # type: ignore[union-attr]
 
-    line, counted, place = 1, 0, skip_space(0)
+    line, newlines, counted, place = 0, 0, 0, skip_space(0)
     closing = "]" if text.startswith("[", place) else ""
     place = skip_space(place + len(closing))
     try:
         while text[place : place + 1] != closing:
-            line, counted = line + text.count("\n", counted, place), place
+            newlines, counted = newlines + text.count("\n", counted, place), place
+            line = max(newlines, line) + 1  # rows that share a line are numbered on, since this names them
             value, end = JSON.raw_decode(text, place)
+            if not closing and isinstance(value, dict) and value and all(_is_column(v) for v in value.values()):
+                raise InputError(f'{name} holds whole columns, not rows. In pandas, save with orient="records".')
             try:
                 yield _record(line, checked(value, text[place:end]))
             except BadRow as problem:
@@ -99,12 +99,29 @@ def _json(name: str, file: TextIO) -> Iterator[Record]:
         raise InputError(f"{name}:{line}: {TOO_DEEP if isinstance(error, RecursionError) else error}.") from error
 
 
+def _is_column(value: Any) -> bool:
+    """pandas' {index: cell}, or a plain list of cells."""
+    if isinstance(value, dict):
+        return all(map(str.isdecimal, value))
+    return isinstance(value, list) and len(value) > 1 and not any(isinstance(cell, dict) for cell in value)
+
+
 def _parquet(file: Any) -> Iterator[Record]:
-    batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=1024)
+    table = pyarrow.parquet.ParquetFile(file)
+    # The datasets library stores a class label as a number, and its name in the schema.
+    described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {}).items()
+    labels = {
+        name: dict(enumerate(f["names"]))
+        for name, f in features
+        if isinstance(f, dict) and f.get("_type") == "ClassLabel"
+    }
+    batches = table.iter_batches(batch_size=1024)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
         try:
             # Through JSON, so that dates and decimals become the text that they print as.
             fields = {name: _without_nulls(value) for name, value in row.items()}
+            fields |= {name: names.get(row[name]) for name, names in labels.items()}
             yield _record(number, parse_json(json.dumps(fields, ensure_ascii=False, default=_printed)))
         except BadRow as problem:
             yield Record(number, problem)

@@ -18,7 +18,7 @@ class BadRow(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    line: int  # where the row starts; in Parquet, its number
+    line: int  # where the row starts; in Parquet and one-line JSON, its number
     fields: dict[str, Any] | BadRow
 
 

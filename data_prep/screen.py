@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import xxhash
@@ -12,8 +13,9 @@ from data_prep.formats import find_columns, to_example
 from data_prep.privacy import Scrubber
 from data_prep.records import BadRow, Record, as_text, column_key
 from data_prep.styles import answer_format, prompt_style
+from retort.base_model import BaseModel
 from retort.config import DataConfig
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import TemplateMismatch
 from retort.example import Example, is_trained
 from retort.files import read_users_text
 
@@ -52,7 +54,7 @@ class Screened:
     file: str
     line: int
     columns: str = ""
-    named_columns: list[str] = field(default_factory=list)  # those the config names that this row has
+    cells: dict[str, str] = field(default_factory=dict)  # of the columns that the config names
     problem: str | None = None  # stops the run, unless the user opts to skip
     set_aside: str | None = None
     length: int = 0
@@ -75,8 +77,9 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 
 
 class Screener:
-    def __init__(self, data: DataConfig, encoder: Encoder, max_length: int) -> None:
-        self.data, self.encoder, self.max_length = data, encoder, max_length
+    def __init__(self, data: DataConfig, base: BaseModel, max_length: int) -> None:
+        self.data, self.encoder, self.max_length = data, base.encoder, max_length
+        self.vocabulary = base.config.get_text_config().vocab_size
         self.scrubber = Scrubber(data.privacy)
         self.system = read_users_text("data.system_file", data.system_file).strip() if data.system_file else ""
         self.named = list(named_columns(data))
@@ -94,7 +97,7 @@ class Screener:
 
     def _screen(self, fields: dict[str, Any], result: Screened) -> str | None:
         cells = {column: cell for column in self.named if (cell := _cell(fields, column)) is not None}
-        result.named_columns = list(cells)
+        result.cells = cells
         if self._is_filtered(cells):
             return "filtered"
         columns = find_columns(list(fields), self.data)
@@ -121,6 +124,9 @@ class Screener:
         if result.length > self.max_length:
             return "too_long"
 
+        if any(thread.ids.max() >= self.vocabulary for thread in encoded.threads):
+            raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
+
         result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
         turns = [turn for turn, message in enumerate(example.prompt) if is_trained(message)]
@@ -144,11 +150,19 @@ class Screener:
         return None
 
     def _is_filtered(self, cells: dict[str, str]) -> bool:
-        def listed(column: str, values: tuple[str, ...]) -> bool:
-            return cells.get(column, "").casefold() in {value.strip().casefold() for value in values}
+        wanted = all(is_listed(cells.get(column, ""), values) for column, values in self.data.only.items())
+        return not wanted or any(
+            is_listed(cells.get(column, ""), values) for column, values in self.data.exclude.items()
+        )
 
-        wanted = all(listed(*rule) for rule in self.data.only.items())
-        return not wanted or any(listed(*rule) for rule in self.data.exclude.items())
+
+def is_listed(cell: str, values: tuple[str, ...]) -> bool:
+    return cell.casefold() in _folded(values)
+
+
+@cache
+def _folded(values: tuple[str, ...]) -> set[str]:
+    return {value.strip().casefold() for value in values}
 
 
 def _cell(fields: dict[str, Any], column: str) -> str | None:

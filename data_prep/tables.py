@@ -33,6 +33,8 @@ def table_records(name: str, lines: Iterator[str], is_header: IsHeader) -> Itera
             yield Record(line, cells)
         elif not any(cell.strip() for cell in cells) or _is_repeat(cells, header):
             continue
+        elif separator == "\t" and _is_several_rows(cells):
+            raise InputError(f'{name}:{line}: a cell that starts with " runs over the next rows. Quote it as CSV does.')
         elif len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
             hint = f"; text that holds {separator!r} or a line break needs quotes around it"
             yield Record(line, BadRow(f"the row has {len(cells)} cells, but the header has {len(header)}{hint}"))
@@ -83,3 +85,9 @@ def _named(name: str, line: int, cells: list[str]) -> list[str]:
 def _is_repeat(cells: list[str], header: list[str]) -> bool:
     """Exports joined end to end repeat their header."""
     return [cell.lstrip("\ufeff").strip() for cell in cells[: len(header)]] == header
+
+
+def _is_several_rows(cells: list[str]) -> bool:
+    """Many programs write TSV with no quoting, so two stray quotes can enclose whole rows."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)

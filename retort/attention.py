@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
@@ -22,8 +21,6 @@ from retort.packing import Indices, Tree
 IMPLEMENTATION = "retort"
 # Short threads attend together under a mask: fewer calls and fewer copies of their shared prefix.
 BLOCK_QUERIES = 128
-# cuDNN is left out because it keeps a graph for every input shape, and every block has its own.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +48,19 @@ class Scoring:
 
     def weights(self, products: Tensor, allowed: Tensor) -> Tensor:
         """`products` is [batch, heads, queries, keys]."""
-        scores = products.float() * self.scale
+        scores = products * self.scale
         if self.softcap is not None:
             scores = torch.tanh(scores / self.softcap) * self.softcap
         scores = scores.masked_fill(~allowed, -torch.inf)
         if self.sinks is None:
-            return scores.softmax(-1).to(products.dtype)
+            return scores.softmax(-1)
         sinks = self.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
-        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(products.dtype)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def in_fp32(query: Tensor) -> torch.autocast:
+    """For query-key products. Some models' are in the thousands, where 16 bits lose the differences that matter."""
+    return torch.autocast(query.device.type, enabled=False)
 
 
 class Layout(Protocol):
@@ -80,7 +82,9 @@ class _Block:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
         if scoring.softcap is not None or scoring.sinks is not None:
             key, value = _repeat_heads(query, key, value)
-            return scoring.weights(query @ key.mT, self._mask(reach, query.dtype) == 0) @ value
+            with in_fp32(query):
+                weights = scoring.weights(query.float() @ key.float().mT, self._mask(reach, query.dtype) == 0)
+            return weights.to(value.dtype) @ value
         if len(self.paths) == 1 and reach.is_causal(self.length):
             mask: Tensor = causal_lower_right(self.queries, len(self.keys))
         else:
@@ -116,11 +120,10 @@ class TreeAttention:
         key_counts = [len(block.keys) for block in self.blocks]
         queries = query.transpose(1, 2).split([block.queries for block in self.blocks], 1)
         keys, values = (x.transpose(1, 2).index_select(1, self.keys).split(key_counts, 1) for x in (key, value))
-        with sdpa_kernel(BACKENDS):
-            outputs = [
-                block.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), reach, scoring).transpose(1, 2)
-                for block, q, k, v in zip(self.blocks, queries, keys, values, strict=True)
-            ]
+        outputs = [
+            block.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), reach, scoring).transpose(1, 2)
+            for block, q, k, v in zip(self.blocks, queries, keys, values, strict=True)
+        ]
         return torch.cat(outputs, 1)
 
 

@@ -60,6 +60,7 @@ def run_command(name: str, purpose: str, job: Callable[[Config], Exit], argument
 def quiet_libraries() -> None:
     """Call before importing them, since they read these variables once."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
     if os.environ.get("RETORT_DEBUG"):
         return

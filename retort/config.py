@@ -22,7 +22,12 @@ def _listed(value: Any) -> Any:
 def _cell_texts(value: Any) -> list[str]:
     if any(isinstance(item, float) for item in _listed(value)):
         raise ValueError("put decimal numbers in quotes, since 2.10 and 2.1 would read alike")
-    return [item if isinstance(item, str) else json.dumps(item) for item in _listed(value)]
+    # YAML has turned yes and no into booleans by now.
+    spellings = {"true": ["true", "yes", "on"], "false": ["false", "no", "off"], "null": [""]}
+    texts = (
+        [item] if isinstance(item, str) else spellings.get(json.dumps(item), [str(item)]) for item in _listed(value)
+    )
+    return [text for some in texts for text in some]
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -68,6 +73,7 @@ class DataConfig:
     test: ShareOrFile = 0.1
     prompt: Names = ()
     completion: Names = ()
+    system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
     system_file: str | None = None
     max_length: PositiveInt | None = None
     stratify: str | None = None

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from peft import PeftModel
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from retort.attention import IMPLEMENTATION, Layout, TreeAttention
@@ -17,6 +18,9 @@ from retort.device import Device
 from retort.encoding import Encoded, Thread
 from retort.head import Head
 from retort.packing import Pack, cut_into_packs
+
+# cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Runner:
@@ -45,7 +49,8 @@ class Runner:
         previous = config._attn_implementation
         config._attn_implementation = IMPLEMENTATION if self.fast else previous
         try:
-            yield
+            with sdpa_kernel(BACKENDS):
+                yield
         finally:
             config._attn_implementation = previous
 
@@ -70,7 +75,8 @@ class Runner:
                 layout = TreeAttention(pack.tree, targets.device)
                 hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
                 return self.head.cross_entropy(hidden[self.tensor(pack.sources)], targets, weights)
-            losses = torch.cat([self._stock_losses(thread) for thread in pack.threads])
+            with self.attention():
+                losses = torch.cat([self._stock_losses(thread) for thread in pack.threads])
         return (losses * weights).sum(), losses.detach()
 
     def cut(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:

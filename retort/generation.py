@@ -14,7 +14,7 @@ from retort.kv_cache import KVCache
 from retort.packing import Ids, Tree, group, shared_lengths
 
 # A cached token takes at most about this fraction of the memory of a token in training.
-CACHED_TOKENS_PER_PACK_TOKEN = 16
+CACHED_TOKENS_PER_PACK_TOKEN = 10
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class LocalGenerator:
 
     def _stock(self, prompt: Ids, limit: int) -> list[int]:
         ids = self.runner.tensor(prompt.astype(np.int64))[None]
-        with self.runner.precision():
+        with self.runner.precision(), self.runner.attention():
             output = self.runner.model.generate(
                 input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit
             )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retort.attention import Reach, Scoring, TreeAttention
+from retort.attention import Reach, Scoring, TreeAttention, in_fp32
 from retort.packing import Tree
 
 
@@ -56,7 +56,7 @@ class KVCache:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
         if self._prompts is not None:
-            self._layers.append((self._store(key[0]), self._store(value[0])))
+            self._layers.append((self._store(key[0].float()), self._store(value[0])))
             return self._prompts.attend(query, key, value, reach, scoring)
         keys, values = self._layers[self._layer]
         self._layer += 1
@@ -64,10 +64,12 @@ class KVCache:
         values.own[:, :, self.filled - 1] = value[0].transpose(0, 1)
 
         # b: answers, h: key heads, g: query heads per key head, k: keys, w: width
-        grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        on_shared = torch.einsum("bhgw,hkw->bhgk", grouped, keys.shared)
-        products = torch.cat([on_shared, grouped @ keys.own[:, :, : self.filled].mT], -1)
-        weights = scoring.weights(products.flatten(1, 2).unsqueeze(2), self._visible(reach)).view_as(products)
+        grouped = query[0].float().transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        with in_fp32(query):
+            on_shared = torch.einsum("bhgw,hkw->bhgk", grouped, keys.shared)
+            products = torch.cat([on_shared, grouped @ keys.own[:, :, : self.filled].mT], -1)
+        weights = scoring.weights(products.flatten(1, 2).unsqueeze(2), self._visible(reach))
+        weights = weights.view_as(products).to(value.dtype)
         output = torch.einsum("bhgk,hkw->bhgw", weights[..., : self.shared], values.shared)
         output += weights[..., self.shared :] @ values.own[:, :, : self.filled]
         return output.flatten(1, 2)[None]

@@ -31,11 +31,12 @@ def load_weights(
             device_map=device.place,
             quantization_config=BitsAndBytesConfig(**NF4, bnb_4bit_compute_dtype=device.dtype) if nf4 else None,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, in words that don't point to a silenced log
         )
     except (OSError, SafetensorError) as error:
         raise InputError(f"The weights of {name} can't be loaded: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; they would be random.")
+    if missing := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise InputError(f"{name} lacks {len(missing)} of the weights that its config describes, such as {missing[0]}.")
     for module in model.modules():
         # Else, on such CPUs, the first evaluation repacks 4-bit weights into a form that can't be trained.
         if hasattr(module, "support_avx512bf16_for_cpu"):

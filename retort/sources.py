@@ -14,6 +14,7 @@ from retort.config import DataConfig
 from retort.errors import InputError, first_line, suggest
 from retort.files import existing_file
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
@@ -23,6 +24,10 @@ HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
 class Source:
     name: str  # as messages and row ids show it
     path: Path
+
+
+def data_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def data_sources(data: DataConfig) -> dict[str, list[Source]]:
@@ -63,6 +68,8 @@ def _dataset_files(part: str, name: str) -> list[Source]:
         splits = datasets.load_dataset_builder(str(Path(dataset).expanduser()), subset).config.data_files
         if split not in splits:
             raise InputError(f"{KEYS[part]}: {dataset} has no split {split}. {suggest(split, map(str, splits))}")
+        if Path(dataset).expanduser().is_dir() and subset is None:
+            _refuse_leftovers(KEYS[part], Path(dataset).expanduser(), [f for files in splits.values() for f in files])
         sources = []
         for file in splits[split]:
             if file.startswith("hf://"):
@@ -76,6 +83,14 @@ def _dataset_files(part: str, name: str) -> list[Source]:
             f"{KEYS[part]}: {name} is not a file, and can't be opened as a dataset: {first_line(error)}"
         ) from error
     return sources
+
+
+def _refuse_leftovers(key: str, folder: Path, in_a_split: Sequence[str]) -> None:
+    """The library goes by files' names, and passes over the others without a word."""
+    used = {Path(file).resolve() for file in in_a_split}
+    files = (path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in SUFFIXES)
+    if left := next((path for path in files if path.resolve() not in used), None):
+        raise InputError(f"{key}: read as a dataset, {folder} would leave out {left}. Name its files with a glob.")
 
 
 _hub_dataset_files = cache(_dataset_files)  # so that one run sees one commit

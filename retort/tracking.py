@@ -92,6 +92,7 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
             console="off",
             save_code=False,
             disable_git=True,
+            x_disable_meta=True,  # it holds the command line, privacy lists and all
             init_timeout=PATIENCE_SECONDS,
             finish_timeout=3 * PATIENCE_SECONDS,
         )
@@ -118,8 +119,9 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
 
 
 def _without_contacts(config: Config) -> dict[str, Any]:
-    """The privacy lists hold real addresses and numbers."""
+    """The privacy lists and the filters may hold real addresses and numbers."""
     plain: dict[str, Any] = as_plain(config)
-    for key in ("allow", "replace", "patterns"):
-        plain["data"]["privacy"][key] = len(plain["data"]["privacy"][key])
+    data, privacy = plain["data"], plain["data"]["privacy"]
+    privacy |= {key: len(privacy[key]) for key in ("allow", "replace", "patterns")}
+    data |= {key: list(data[key]) for key in ("only", "exclude")}
     return plain

@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 from retort.base_model import BaseModel
 from retort.config import MethodConfig
+from retort.console import say
 from retort.device import Device
 from retort.errors import InputError, first_line, suggest
 from retort.loading import load_weights
@@ -15,6 +16,8 @@ from retort.loading import load_weights
 def load_for_training(base: BaseModel, method: MethodConfig, device: Device, seed: int) -> PreTrainedModel | PeftModel:
     dtype = torch.float32 if method.name == "full" else device.dtype
     model = load_weights(base, device, nf4=method.name == "qlora", dtype=dtype)
+    if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
+        say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
     set_seed(seed)
     return with_adapters(model, method, base.commit)
 

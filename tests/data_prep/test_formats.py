@@ -58,6 +58,17 @@ def test_named_columns_are_joined_and_others_go_to_meta():
     assert (found.messages, found.meta) == (tiny.chat("A\n\nB", '{"ok": true}').messages, {"context": "C"})
 
 
+def test_business_columns_are_not_taken_for_parts_of_the_chat():
+    ticket = {"subject": "Hi", "queue": "Hello", "System": "Windows 11", "History": "Reopened", "Tools": "None used"}
+    named = {"prompt": "subject", "completion": "queue"}
+    with pytest.raises(BadRow, match=r"data\.system=System"):
+        example(ticket, **named)
+    found = example(ticket, system=False, **named)
+    assert (found.messages, list(found.meta)) == (tiny.chat("Hi", "Hello").messages, ["System", "History", "Tools"])
+    assert example(ticket, system="system", **named).messages[0] == said("system", "Windows 11")
+    assert example({"user": "ann", "text": "Hi", "response": "Hello"}).meta == {"user": "ann"}
+
+
 def test_answers_inside_a_prompt_are_not_trained():
     found = example({"prompt": tiny.chat("a", "b", "c").messages, "completion": "d"})
     assert [message.get("weight") for message in found.messages] == [None, 0, None, None]

@@ -11,6 +11,8 @@ import pytest
 from data_prep import parallel
 from data_prep.__main__ import main
 from data_prep.prepared import Prepared
+from retort.base_model import BaseModel
+from retort.config import ModelConfig
 from retort.errors import InputError
 from retort.files import read_json, read_jsonl
 from tests import hub, tiny
@@ -43,6 +45,33 @@ def test_only_keeps_the_rows_that_match(prepared, filler):
     assert {example.meta["meta"]["policy"] for example in everything(prepared(rows, only={"policy": "v1"}))} == {"V1"}
     with pytest.raises(InputError, match=r"data\.only: no row has a column polcy"):
         prepared(rows, only={"polcy": "v1"})
+
+
+def test_a_filter_takes_yamls_no_and_refuses_a_value_that_matches_nothing(prepared, filler):
+    rows = [row | {"approved": ("Yes", "No")[index % 2]} for index, row in enumerate(filler)]
+    assert prepared(rows, exclude={"approved": [False]}).report["rejected"] == {"filtered": 20}
+    with pytest.raises(InputError, match=r"no row's approved is nope\. Among its values are: No, Yes"):
+        prepared(rows, exclude={"approved": "nope"})
+
+
+def test_a_given_test_file_cannot_quietly_lose_its_long_rows(prepared):
+    test = tiny.write_rows("test.jsonl", [{"prompt": f"Count to {n}", "completion": "and on " * n} for n in (1, 200)])
+    with pytest.raises(InputError, match=r"data\.test: 1 of 2 rows are longer"):
+        prepared(tiny.colour_rows(100), test=test, max_length=150)
+
+
+def test_a_token_that_the_model_lacks_is_refused(prepared, filler):
+    small = BaseModel.resolve(ModelConfig(name=str(tiny.save(Path("small"), vocab_size=300))))
+    with pytest.raises(InputError, match="the model lacks"):
+        prepared(filler, model=small)
+
+
+def test_a_folder_is_not_read_in_part(prepared, filler):
+    Path("exports").mkdir()
+    tiny.write_rows("exports/tickets.jsonl", filler[:20])
+    tiny.write_rows("exports/training-questions.jsonl", filler[20:])
+    with pytest.raises(InputError, match=r"would leave out exports/tickets\.jsonl"):
+        prepared("exports")
 
 
 def test_the_first_twenty_bad_lines_are_shown_together(prepared, filler):

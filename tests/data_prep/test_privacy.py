@@ -4,6 +4,8 @@ import re
 import string
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from data_prep.detect import find_private
 from data_prep.privacy import Scrubber
@@ -49,6 +51,15 @@ def test_a_row_with_a_secret_is_set_aside(text):
         ("card", "my card «501864667909» is lost"),
         ("card", "Order 123 was paid with «4111111111111111»."),
         ("iban", "Send it to «DE89 3704 0044 0532 0130 00» today please"),
+        ("card", "The card I used for this purchase is «4111111111111111»"),
+        ("card", "To pay my bill: «4111-1111-1111-1111»"),
+        ("card", "card «4111111111111111»/1226"),
+        ("national_id", "My SSN is «536 90 4399»"),
+        ("phone", "The phone number for my booking is «415-867-5309»"),
+        ("phone", "just in case, «415-867-5309»"),
+        ("phone", "«415-867-5309»/«415-867-5310»"),
+        ("phone", "It's «+1 415\u2011867\u20115309»"),
+        ("iban", "«DE89\xa03704\xa00044\xa00532\xa00130\xa000»"),
         ("iban", "iban:«gb82west12345698765432»"),
         ("national_id", "It's «536-90-4399»."),
         ("national_id", "SSN «536904399»"),
@@ -78,7 +89,13 @@ def test_private_data_is_found(kind, text):
     "text",
     [
         "cancel purchase 113542617735902",
-        "my card was charged for order number 4111111111111111",
+        "my card was charged for order number 501864667909",
+        "track order 4111111111111111",
+        "Can we reach 1000000 users, or 1 250 000?",
+        "the text says 1234567 + 7654321",
+        "I called about account 48213377",
+        "call time.sleep(86400000)",
+        "There are 12345678 mobile users",
         "call me about order #3707955617",
         "Please call on 2024-01-05 10:30, or on 05.01.2024, or 05/01/2024.",
         "The office cost $1 250 000 in 1998-2004.",
@@ -105,7 +122,14 @@ def test_a_contact_gets_one_reserved_stand_in_throughout_its_row():
         r"I'm (\w+@example.com), cc (\w+@example.com), phone (\d{3}-555-01\d\d)\.", prompt
     ).groups()
     assert ann != bob
-    assert answer == f"Noted: {ann}, {phone}."
+    assert answer == f"Noted: {ann}, {phone.replace('-', '')}."
+
+
+@given(st.lists(st.sampled_from(["Call ", "phone: ", "030", "1234567", "415", "867", "5309", "x12", *" -/().+\xa0\n"])))
+def test_scrubbing_any_run_of_digits_leaves_none_of_what_it_found(pieces):
+    text = "".join(pieces) + " Tel. 030/1234567, again: 030 / 1234567"
+    scrubbed = scrub(tiny.chat(text, "Ok")).example.messages[0]["content"]
+    assert re.search(r"Tel\. (\d{3}-555-01\d\d), again: \1$", scrubbed)
 
 
 def test_tool_calls_and_results_are_scrubbed_too():

@@ -7,6 +7,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -103,9 +104,16 @@ def test_parquet_gains_no_null_keys_and_dates_stay_text():
     assert read("rows.parquet") == [{"m": [{"a": 1}, {"b": 2}], "day": "2024-01-05"}]
 
 
+def test_a_class_label_is_read_as_its_name():
+    features = datasets.Features({"label": datasets.ClassLabel(names=["spam", "ham"])})
+    datasets.Dataset.from_dict({"label": [1, 0, -1]}, features).to_parquet("rows.parquet")
+    assert read("rows.parquet") == [{"label": "ham"}, {"label": "spam"}, {"label": None}]
+
+
 def test_a_row_knows_the_line_it_starts_on():
     assert [record.line for record in records("a.csv", "Title\n" + table(ROWS[::-1]))] == [3, 6, 7]
     assert [record.line for record in records("a.json", json.dumps(ROWS, indent=1))] == [2, 6, 10]
+    assert [record.line for record in records("a.json", json.dumps(ROWS))] == [1, 2, 3]
     assert [record.line for record in records("a.jsonl", "\n" + lines())] == [2, 3, 4]
 
 
@@ -138,6 +146,8 @@ def test_a_bad_row_comes_with_its_cause(name, content, cause):
         ("wide_unmarked.csv", "prompt,completion\na,b".encode("utf-16-le"), "UTF-16"),
         ("open_quote.csv", 'prompt,completion\na,"b\nc,d\ne,f\n', "open_quote.csv:2: a quote"),
         ("twice.csv", "prompt,completion,Note,note\na,b,c,d", "names 'note' twice"),
+        ("stray.tsv", 'prompt\tcompletion\n"Broken\ta\nIt is 27"\tb\n', "stray.tsv:2: a cell that starts with"),
+        ("pandas.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', 'orient="records"'),
         ("book.xlsx", "PK", "Retort reads .jsonl"),
         ("array.jsonl", json.dumps(ROWS, indent=1), "Rename it to end in .json"),
         ("cut.json", json.dumps(ROWS, indent=1)[:-2], "cut.json:13: not valid JSON"),

@@ -89,8 +89,13 @@ def test_a_models_own_code_is_not_run_unasked(model_folder):
 def test_missing_weights_are_not_made_up(model_folder):
     weights = edited(model_folder) / "model.safetensors"
     save_file({name: value for name, value in load_file(weights).items() if "layers.1.mlp" not in name}, weights)
-    with pytest.raises(InputError, match="lacks 3 of its weights"):
+    with pytest.raises(InputError, match="lacks 3 of the weights"):
         load_weights(resolve("copy"), CPU)
+
+
+def test_weights_of_another_shape_are_refused(model_folder):
+    with pytest.raises(InputError, match="lacks 6 of the weights"):
+        load_weights(resolve(edited(model_folder, intermediate_size=96)), CPU)
 
 
 def test_the_bases_own_dropout_is_off():

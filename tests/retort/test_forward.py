@@ -81,8 +81,10 @@ def test_checkpointed_layers_change_nothing(layers):
     assert [layer.gradient_checkpointing for layer in model.get_base_model().model.layers] == [True, layers == 2]
 
 
-def test_bf16_autocast_stays_close_to_fp32():
-    assert_matches_stock(tiny.model("llama"), Device("cpu", "bf16"), sizes=[10_000], tolerance=0.1)
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_bf16_autocast_stays_close_to_fp32(kind, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 50 * tiny.VOCABULARY)
+    assert_matches_stock(tiny.model(kind), Device("cpu", "bf16"), sizes=[10_000], tolerance=0.1)
 
 
 @pytest.mark.cuda

@@ -53,3 +53,15 @@ def test_an_answer_that_never_stops_is_marked_and_stays_in_the_context(fast, bas
     model = tiny.model("gpt2", max_position_embeddings=room)
     (prediction,) = generator(model, base, fast=fast, stops=[tiny.VOCABULARY]).generate([example], 50)
     assert (prediction.stopped, prediction.tokens) == (False, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_large_query_key_products_survive_half_precision(dtype, base):
+    model = tiny.model("qwen2")
+    model.set_attn_implementation("sdpa")
+    attention = model.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.data[7::16] = 100  # as Qwen 2.5 has, on the slowest rotary channel
+    batched = dict(generator(model.to(dtype), base).continue_prompts(PROMPTS, 5))
+    expected = one_at_a_time(model, PROMPTS, 5)
+    assert sum(batched[index] == expected[index] for index in expected) >= len(PROMPTS) - 2  # rounding may flip a tie

@@ -28,7 +28,8 @@ def row_text_in(log):
     return any(row["prompt"].encode() in log for row in tiny.colour_rows())
 
 
-def test_logged_out_it_goes_offline_with_figures_and_no_text(train, capsys, logged_out):
+def test_logged_out_it_goes_offline_with_figures_and_no_text(train, capsys, logged_out, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["retort", "data.privacy.allow=[boss@acme.com]"])
     run = train("data.privacy.allow=[boss@acme.com]")
     folder = Path(re.search(r"wandb sync (\S+)", capsys.readouterr().out)[1])
     (record,) = folder.glob("*.wandb")
