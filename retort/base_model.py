@@ -7,7 +7,14 @@ from typing import Any
 import huggingface_hub
 import torch
 from huggingface_hub import errors as hub_errors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from retort.chat_template import choose_template
 from retort.config import ModelConfig
@@ -68,12 +75,21 @@ class BaseModel:
 
     def skeleton(self) -> PreTrainedModel:
         """The model's shapes, with no weights behind them."""
+        refusal = f"model.name: {self.name} is a {self.config.model_type} model, not a causal language model."
+        if _reads_ahead(self.config):
+            raise InputError(refusal)
         try:
             with torch.device("meta"):
                 return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
-            kind = self.config.model_type
-            raise InputError(f"model.name: {self.name} is a {kind} model, not a causal language model.") from error
+            raise InputError(refusal) from error
+
+
+def _reads_ahead(config: PreTrainedConfig) -> bool:
+    """BERT and embedding models load as causal ones, and would then see the answer that they are to predict."""
+    text = config.get_text_config()
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return is_encoder or getattr(text, "use_bidirectional_attention", None) in (True, "all")
 
 
 def _local_config(folder: Path) -> Path:

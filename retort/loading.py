@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
 from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedModel
@@ -21,6 +23,8 @@ def load_weights(
 ) -> PreTrainedModel:
     """The base's weights, or a full set of tuned ones from `folder`."""
     name = str(folder or base.name)
+    transformers.logging.disable_progress_bar()
+    enable_progress_bars()  # the hub's, for downloads, which the line above took with it
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name,

@@ -21,7 +21,6 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
-import transformers
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
@@ -127,7 +126,6 @@ def trl_trainer(model: Any, base: BaseModel, steps: Steps, setting: str, device:
 
 def measure(options: argparse.Namespace, contender: str) -> Result:
     quiet_libraries()
-    transformers.logging.disable_progress_bar()
     base, device = BaseModel.resolve(ModelConfig(name=options.model)), Device.choose()
     rows = read_rows(options, base, HELD_OUT_ROWS + options.steps * options.batch_size)
     held_out, rows = rows[:HELD_OUT_ROWS], rows[HELD_OUT_ROWS:]

@@ -72,6 +72,12 @@ def test_a_folder_of_something_else_is_named(file, message, tmp_path):
         resolve(tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_a_model_that_is_not_causal_is_refused(kind, model_folder):
+    with pytest.raises(InputError, match="not a causal language model"):
+        resolve(edited(model_folder, model_type=kind)).skeleton()
+
+
 def test_a_folder_without_a_tokenizer_is_refused():
     tiny.model("gpt2").save_pretrained("bare")
     with pytest.raises(InputError, match="tokenizer"):
