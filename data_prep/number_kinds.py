@@ -12,6 +12,7 @@ from stdnum import luhn
 from stdnum.us import ssn
 
 CUE_REACH = 48  # characters before a number in which a word says what it is
+MOST_GAPS = 7  # a longer run of numbers is a list
 
 NUMBER = re.compile(
     r"(?<![A-Za-z\d_+])(?<!\d\.)"  # not inside a word or a decimal
@@ -35,6 +36,7 @@ REFERENCE_CUE = re.compile(
 
 # Visa, Mastercard, American Express, and Discover, UnionPay and JCB.
 CARD_SHAPE = re.compile(r"4\d{15}|(?:5[1-5]|2[2-7])\d{14}|3[47]\d{13}|(?:6011|6[245]\d\d|35\d\d)\d{12}")
+CARD_GROUPS = re.compile(r"\d{4,}(?:[ .-]\d{3,})*")
 CARD_CUE = re.compile(r"\b(?:cards?|cc|visa|mastercard|amex|maestro|debit|credit)\b|card_|_card|卡", re.IGNORECASE)
 
 _PHONE = (
@@ -63,6 +65,8 @@ def private_numbers(text: str, region: str) -> Iterator[tuple[str, int, int]]:
             continue
         # Perhaps two numbers side by side, such as a card and its expiry date. Only a card's cue counts for a part.
         cuts = [start + gap.start() for gap in re.finditer("[ /]", text[start:end])]
+        if len(cuts) > MOST_GAPS:
+            continue
         for first, last in [*((start, cut) for cut in reversed(cuts)), *((cut + 1, end) for cut in cuts)]:
             if first == start and _is_card(text[first:last], before):
                 yield "card", first, last
@@ -80,7 +84,7 @@ def _kind(number: str, before: str, after: str, region: str) -> str | None:
 
 def _is_card(number: str, before: str) -> bool:
     digits = re.sub(r"[ .-]", "", number)
-    if not (digits.isdecimal() and 12 <= len(digits) <= 19 and luhn.is_valid(digits)):
+    if not (CARD_GROUPS.fullmatch(number) and 12 <= len(digits) <= 19 and luhn.is_valid(digits)):
         return False
     issued, called_a_card = bool(CARD_SHAPE.fullmatch(digits)), bool(CARD_CUE.search(before))
     if REFERENCE_CUE.search(before):  # as in "the card for this order is …", so strong signs outweigh it
@@ -89,7 +93,7 @@ def _is_card(number: str, before: str) -> bool:
 
 
 def _is_phone(number: str, before: str, after: str, region: str) -> bool:
-    if not 7 <= len(re.sub(r"\D|(?:x|ext)\D*\d+$", "", number)) <= 15:
+    if not 7 <= len(re.sub(r"\D|(?:x|ext)\D*\d+$", "", number)) <= 15 or len(re.findall(r"\b\d\b", number)) > 2:
         return False
     cued = bool(PHONE_CUE.search(before))
     if REFERENCE_CUE.search(before):  # as in "the phone for my booking is …"

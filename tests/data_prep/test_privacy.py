@@ -95,6 +95,7 @@ def test_private_data_is_found(kind, text):
         "the text says 1234567 + 7654321",
         "I called about account 48213377",
         "call time.sleep(86400000)",
+        "Sort 41 11 11 11 11 11 11 11, then the text 2 4 6 8 10 12 14",
         "There are 12345678 mobile users",
         "call me about order #3707955617",
         "Please call on 2024-01-05 10:30, or on 05.01.2024, or 05/01/2024.",
