@@ -21,6 +21,7 @@ RESERVED = re.compile(r"[@.](?:example(?:\.com|\.org|\.net)?|test|invalid)$|^\d{
 SEPARATOR = r"[ \xa0\u2009\u202f()./\u2010-\u2013-]"  # between the digits of a number
 AREA_CODES = (202, 206, 212, 303, 312, 404, 415, 512, 617, 702)
 NAMES = ("alex", "casey", "jamie", "jordan", "kim", "morgan", "robin", "sam")
+STAND_IN = re.compile(rf"(?:{'|'.join(NAMES)})\d+@example\.com|\d{{3}}-?555-?01\d\d")
 RECURRING_ANSWERS = 5  # or one row in a thousand, if that is more
 SYSTEM_CONTACTS = 10  # more than this are hardly the organisation's own
 LISTED = 10

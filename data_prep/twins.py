@@ -12,6 +12,7 @@ from rensa import RMinHash
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from data_prep.privacy import STAND_IN
 from retort.example import Example
 from retort.packing import Indices
 
@@ -32,6 +33,7 @@ def asked(example: Example, *, with_system: bool) -> str:
     """What a prompt says, whatever its case and spacing, with a line for each paragraph."""
     roles = ("system", "user", "tool") if with_system else ("user",)
     text = "\n\n".join(message["content"] for message in example.prompt if message["role"] in roles).casefold()
+    text = STAND_IN.sub("@", text)  # each row has its own, which would hide that two rows were alike
     return "\n".join(" ".join(part.split()).ljust(SHINGLE) for part in text.split("\n\n") if part.strip())
 
 

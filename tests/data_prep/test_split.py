@@ -121,6 +121,12 @@ def test_twins_of_given_files_leave_train(prepared):
     assert data.report["rejected"] == {"twin_of_held_out": 4}
 
 
+def test_stand_ins_do_not_hide_twins(prepared, filler):
+    asked = "ann@acme.com, 415-867-5309"
+    test = tiny.write_rows("test.jsonl", [{"prompt": asked, "completion": "Thanks"}])
+    assert prepared(filler + answered([asked]), test=test).report["rejected"] == {"twin_of_held_out": 1}
+
+
 def test_too_few_rows_to_split_are_refused(prepared):
     with pytest.raises(InputError, match="No test rows are left"):
         prepared(answered(["Hello there"] * 30))
