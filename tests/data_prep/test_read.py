@@ -153,9 +153,9 @@ def test_a_bad_row_comes_with_its_cause(name, content, cause):
         ("cut.json", json.dumps(ROWS, indent=1)[:-2], "cut.json:13: not valid JSON"),
         ("two.json", "[{}]\n[{}]", "two.json:2"),
         ("deep.json", "[" * 100_000, "nested deeper"),
-        ("cut.jsonl.gz", gzip.compress(lines().encode())[:-12], "can't be read"),
+        ("cut.jsonl.gz", gzip.compress(lines().encode(), mtime=0)[:-12], "can't be read"),
         ("fake.parquet", "prompt,completion", "can't be read"),
-        ("huge.jsonl.gz", gzip.compress(b"a" * 2 * MAX_ROW_CHARACTERS), "over the limit"),
+        ("huge.jsonl.gz", gzip.compress(b"a" * 2 * MAX_ROW_CHARACTERS, mtime=0), "over the limit"),
     ],
     ids=lambda value: str(value)[:20],
 )
