@@ -43,8 +43,7 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
         raise InputError(
             f"data.stratify: most rows have a value of {data.stratify} all their own. Name a coarser column."
         )
-    shares = {part: share for part in ("test", "validation") if not isinstance(share := getattr(data, part), str)}
-    for members, part in zip(pool.values(), split(groups, shares, seed), strict=True):
+    for members, part in zip(pool.values(), split(groups, data.shares, seed), strict=True):
         yield from ((row, part) for row in members)
 
 

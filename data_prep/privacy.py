@@ -31,7 +31,7 @@ LISTED = 10
 class Scrubbed:
     example: Example
     set_aside: str | None = None
-    replaced: set[str] = field(default_factory=set)  # kinds
+    replaced: bool = False
     volunteered: set[str] = field(default_factory=set)  # contacts that an answer gave and no prompt did
     from_system: set[str] = field(default_factory=set)
 
@@ -63,7 +63,7 @@ class Scrubber:
         doomed = [finding for _, finding in found if canonical(finding.text) not in kept]
         return Scrubbed(
             _with_stand_ins(example, doomed) if doomed else example,
-            replaced={finding.kind for finding in doomed},
+            replaced=bool(doomed),
             volunteered=contacts("assistant") - contacts("system", "user", "tool"),
             from_system=kept,
         )

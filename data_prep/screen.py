@@ -144,7 +144,7 @@ class Screener:
             together=cells.get(self.data.keep_together or "", "").casefold(),
             style=prompt_style(example),
             answer_format=answer_format(example),
-            contacts_replaced=bool(scrubbed.replaced),
+            contacts_replaced=scrubbed.replaced,
             own_system=own_system,
         )
         return None

@@ -87,11 +87,17 @@ class DataConfig:
     def __post_init__(self) -> None:
         if not self.path:
             raise ValueError("path names no file")
-        shares = [share for share in (self.validation, self.test) if not isinstance(share, str)]
+        shares = self.shares.values()
         if any(share < 0 for share in shares) or sum(shares) >= 1:
             raise ValueError("validation and test are each a file or a fraction, and the fractions add up to under 1")
         if self.test == 0:
             raise ValueError("test can't be 0, because the gates need test rows; give a fraction or a file")
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The held-out parts that are split off `path`, with their fractions."""
+        held_out = {"test": self.test, "validation": self.validation}
+        return {part: share for part, share in held_out.items() if not isinstance(share, str)}
 
 
 @section
