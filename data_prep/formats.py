@@ -46,8 +46,8 @@ class Columns:
         return ", ".join(f"{role} from {names}" for role, names in roles.items() if names)
 
 
-def find_columns(names: Sequence[str], data: DataConfig) -> Columns:
-    return _find_columns(tuple(names), data.prompt, data.completion, data.system)
+def find_columns(names: Sequence[str], data: DataConfig, *, needs_answer: bool = True) -> Columns:
+    return _find_columns(tuple(names), data.prompt, data.completion, data.system, needs_answer)
 
 
 def names_the_columns(names: Sequence[str], data: DataConfig) -> bool:
@@ -85,7 +85,7 @@ def _unless_prose(fields: dict[str, Any], name: str | None) -> str | None:
 
 def _side(fields: dict[str, Any], names: tuple[str, ...], role: str) -> list[Message]:
     values = [fields[name] for name in names]
-    first = values[0][0] if isinstance(values[0], list) and values[0] else None
+    first = values[0][0] if values and isinstance(values[0], list) and values[0] else None
     if isinstance(first, dict) and "role" in first and ("content" in first or "tool_calls" in first):
         if any(values[1:]):
             raise BadRow(f"{names[0]} holds messages, which can't be joined with {names[1]}")
@@ -95,7 +95,11 @@ def _side(fields: dict[str, Any], names: tuple[str, ...], role: str) -> list[Mes
 
 @lru_cache(maxsize=256)
 def _find_columns(
-    names: tuple[str, ...], prompt: tuple[str, ...], completion: tuple[str, ...], system: str | bool | None
+    names: tuple[str, ...],
+    prompt: tuple[str, ...],
+    completion: tuple[str, ...],
+    system: str | bool | None,
+    needs_answer: bool,
 ) -> Columns:
     def among(keys: Sequence[str]) -> list[str]:
         return [name for key in keys for name in names if column_key(name) == key]
@@ -134,7 +138,7 @@ def _find_columns(
     if not answers:
         remedy = "say which is the answer with data.completion=COLUMN"
         answers = one(COMPLETIONS, remedy) or (one(LABELS, remedy) if asks == among(["text"]) else [])
-    if not asks or not answers or set(asks) & set(answers):
+    if not asks or (needs_answer and not answers) or set(asks) & set(answers):
         listed = ", ".join(name[:40] for name in names[:COLUMNS_LISTED]) or "none"
         raise BadRow(
             f"its columns are {listed}, which don't show a prompt and an answer. "

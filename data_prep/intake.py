@@ -37,6 +37,7 @@ class Intake:
         self.examples: Spool[Example] = Spool()
         self.encoded: Spool[Encoded] = Spool()
         self.columns: dict[str, None] = {}
+        self.answer_columns: set[str] = set()
         self.contacts = ContactTally(data.privacy)
         self._problems: list[Screened] = []
         self._too_long: dict[str, list[int]] = {}
@@ -90,6 +91,7 @@ class Intake:
         self.encoded.append(result.encoded)
         self.rows.append(row)
         self.columns[result.columns] = None
+        self.answer_columns.update(result.answer_columns)
         self.contacts.volunteered.update(result.volunteered)
         self.contacts.from_system |= result.from_system
 

@@ -49,7 +49,7 @@ class Scrubber:
     def scrub(self, example: Example) -> Scrubbed:
         if not self.config.enabled:
             return Scrubbed(example)
-        found = [(message["role"], f) for message in example.messages for f in self._in_message(message)]
+        found = [(message["role"], f) for message in example.messages for f in self.in_message(message)]
         found += [("system", f) for f in self._findings(json.dumps(example.tools, ensure_ascii=False)) if example.tools]
         if blocked := next((finding.kind for _, finding in found if finding.kind not in CONTACTS), None):
             return Scrubbed(example, set_aside=blocked)
@@ -68,7 +68,7 @@ class Scrubber:
             from_system=kept,
         )
 
-    def _in_message(self, message: Message) -> list[Finding]:
+    def in_message(self, message: Message) -> list[Finding]:
         texts = [message["content"], message.get("reasoning_content"), message.get("name")]
         texts += [_spelled_out(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
         return [finding for text in texts if text for finding in self._findings(text)]

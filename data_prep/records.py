@@ -28,6 +28,13 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
+def cell(fields: dict[str, Any], column: str, missing: Any = None) -> Any:
+    """Also looks inside `meta`, where a run's own data files keep their columns."""
+    nested = [fields[name] for name in ("meta", "metadata") if isinstance(fields.get(name), dict)]
+    key = column_key(column)
+    return next((v for place in (fields, *nested) for name, v in place.items() if column_key(name) == key), missing)
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 

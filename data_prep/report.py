@@ -27,6 +27,7 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
         "rows": {name: len(rows) for name, rows in parts.items()},
         "rejected": _counted(rejection.reason for rejection in intake.rejected),
         "columns": list(intake.columns),
+        "answer_columns": sorted(intake.answer_columns),
         "max_length": intake.max_length,
         "tokens": _lengths(kept),
         "privacy": {

@@ -11,7 +11,7 @@ import xxhash
 from data_prep import twins
 from data_prep.formats import find_columns, to_example
 from data_prep.privacy import Scrubber
-from data_prep.records import BadRow, Record, as_text, column_key
+from data_prep.records import BadRow, Record, as_text, cell
 from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
 from retort.config import DataConfig
@@ -54,6 +54,7 @@ class Screened:
     file: str
     line: int
     columns: str = ""
+    answer_columns: tuple[str, ...] = ()
     cells: dict[str, str] = field(default_factory=dict)  # of the columns that the config names
     problem: str | None = None  # stops the run, unless the user opts to skip
     set_aside: str | None = None
@@ -79,7 +80,7 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 class Screener:
     def __init__(self, data: DataConfig, base: BaseModel, max_length: int) -> None:
         self.data, self.encoder, self.max_length = data, base.encoder, max_length
-        self.vocabulary = base.config.get_text_config().vocab_size
+        self.vocabulary = base.vocabulary
         self.scrubber = Scrubber(data.privacy)
         self.system = read_users_text("data.system_file", data.system_file).strip() if data.system_file else ""
         self.named = list(named_columns(data))
@@ -96,12 +97,13 @@ class Screener:
         return result
 
     def _screen(self, fields: dict[str, Any], result: Screened) -> str | None:
-        cells = {column: cell for column in self.named if (cell := _cell(fields, column)) is not None}
+        found = {column: cell(fields, column, missing=...) for column in self.named}
+        cells = {column: as_text(value).strip() for column, value in found.items() if value is not ...}
         result.cells = cells
-        if self._is_filtered(cells):
+        if is_filtered(cells, self.data):
             return "filtered"
         columns = find_columns(list(fields), self.data)
-        result.columns = columns.describe()
+        result.columns, result.answer_columns = columns.describe(), columns.completion
         example = _trimmed(to_example(f"{result.file}:{result.line}", fields, columns))
         if emptiness := _emptiness(example):
             return emptiness
@@ -149,28 +151,19 @@ class Screener:
         )
         return None
 
-    def _is_filtered(self, cells: dict[str, str]) -> bool:
-        wanted = all(is_listed(cells.get(column, ""), values) for column, values in self.data.only.items())
-        return not wanted or any(
-            is_listed(cells.get(column, ""), values) for column, values in self.data.exclude.items()
-        )
+
+def is_filtered(cells: dict[str, str], data: DataConfig) -> bool:
+    wanted = all(is_listed(cells.get(column, ""), values) for column, values in data.only.items())
+    return not wanted or any(is_listed(cells.get(column, ""), values) for column, values in data.exclude.items())
 
 
-def is_listed(cell: str, values: tuple[str, ...]) -> bool:
-    return cell.casefold() in _folded(values)
+def is_listed(text: str, values: tuple[str, ...]) -> bool:
+    return text.casefold() in _folded(values)
 
 
 @cache
 def _folded(values: tuple[str, ...]) -> set[str]:
     return {value.strip().casefold() for value in values}
-
-
-def _cell(fields: dict[str, Any], column: str) -> str | None:
-    """Also looks inside `meta`, where a run's own data files keep their columns."""
-    nested = [fields[name] for name in ("meta", "metadata") if isinstance(fields.get(name), dict)]
-    key = column_key(column)
-    cells = (value for place in (fields, *nested) for name, value in place.items() if column_key(name) == key)
-    return next((as_text(value).strip() for value in cells), None)
 
 
 def _trimmed(example: Example) -> Example:

@@ -1,6 +1,8 @@
 """What can be known of a base model without its weights, and the refusals that follow from it."""
 
+import copy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from transformers import (
     PreTrainedModel,
 )
 
-from retort.chat_template import choose_template
+from retort.chat_template import add_tokens, choose_template
 from retort.config import ModelConfig
 from retort.encoding import Encoder, TemplateMismatch
 from retort.errors import InputError, first_line
@@ -33,9 +35,11 @@ class BaseModel:
     trust_remote_code: bool
     config: PreTrainedConfig
     encoder: Encoder
+    new_token_ids: tuple[int, ...] = ()  # those that the weights were never trained on
 
     @staticmethod
-    def resolve(wanted: ModelConfig) -> "BaseModel":
+    def resolve(wanted: ModelConfig, tuned: Path | None = None) -> "BaseModel":
+        """With `tuned`, the base takes the tokenizer that was saved there, which must extend its own."""
         folder = Path(wanted.name).expanduser()
         if folder.suffix.lower() == ".gguf":
             raise _quantized(wanted.name, "GGUF")
@@ -47,6 +51,9 @@ class BaseModel:
             _refuse_quantized(wanted.name, read_json(config_file))
             config = _without_dropout(AutoConfig.from_pretrained(name, **source))
             tokenizer = AutoTokenizer.from_pretrained(name, **source)
+            own_tokens = tokenizer.get_vocab()
+            if tuned:
+                tokenizer = AutoTokenizer.from_pretrained(tuned, trust_remote_code=wanted.trust_remote_code)
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
                 raise InputError(
@@ -57,8 +64,13 @@ class BaseModel:
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"model.name: {wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
         tokenizer.chat_template = choose_template(tokenizer, wanted.template)
+        add_tokens(tokenizer, wanted.template, wanted.new_tokens)
+        tokens = tokenizer.get_vocab()
+        if not own_tokens.items() <= tokens.items():
+            raise InputError(f"The tokenizer in {tuned} is not that of its base, {wanted.name}, or an extension of it.")
+        new_token_ids = tuple(sorted(tokens[token] for token in tokens.keys() - own_tokens.keys()))
         try:
-            return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer))
+            return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer), new_token_ids)
         except TemplateMismatch as error:
             raise InputError(f"model.template={wanted.template}: {error}") from error
 
@@ -66,6 +78,12 @@ class BaseModel:
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
+    @property
+    def vocabulary(self) -> int:
+        """The rows of the embeddings, once the new tokens have theirs."""
+        return int(max(self.config.get_text_config().vocab_size, max(self.new_token_ids, default=0) + 1))
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes whenever the weights or the tokenizer do."""
         if self.commit:
@@ -78,9 +96,11 @@ class BaseModel:
         refusal = f"model.name: {self.name} is a {self.config.model_type} model, not a causal language model."
         if _reads_ahead(self.config):
             raise InputError(refusal)
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size = self.vocabulary
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self.trust_remote_code)
+                return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
             raise InputError(refusal) from error
 

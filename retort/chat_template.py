@@ -1,16 +1,18 @@
 """Choosing the chat template that a model is trained, gated and served with."""
 
 import re
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-from transformers import PreTrainedTokenizerBase
+from transformers import AddedToken, PreTrainedTokenizerBase
 
 from retort import bundled
 from retort.errors import InputError, suggest
 from retort.files import read_users_text
 
 BUILT_IN = ("llama2", "chatml", "plain")
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 PINNED_DATE = date(2024, 7, 26)  # what Llama 3's templates fall back on
 
 
@@ -26,12 +28,15 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> str:
     return _pin_date(template)
 
 
+def add_tokens(tokenizer: PreTrainedTokenizerBase, choice: str, wanted: Sequence[str]) -> None:
+    """Those that the template uses become control tokens. The others are words, which rows may hold."""
+    for token in dict.fromkeys([*(CHATML_TOKENS if choice == "chatml" else ()), *wanted]):
+        if token not in tokenizer.get_added_vocab():
+            is_control = token in tokenizer.chat_template
+            tokenizer.add_tokens([AddedToken(token, special=is_control, normalized=False)], special_tokens=is_control)
+
+
 def _built_in(tokenizer: PreTrainedTokenizerBase, name: str) -> str:
-    if name == "chatml" and "<|im_end|>" not in tokenizer.get_added_vocab():
-        raise InputError(
-            "model.template=chatml ends turns with <|im_end|>, which this model's tokenizer doesn't have. "
-            "Use model.template=plain."
-        )
     template = (bundled.folder("templates") / f"{name}.jinja").read_text(encoding="utf-8")
     expects_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
     return "{{- bos_token -}}\n" + template if expects_bos and "bos_token" not in template else template

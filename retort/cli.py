@@ -22,31 +22,49 @@ Common keys (docs/config.md has them all):
   model.name=ID               a hub id or a folder
   method=full|lora|qlora      how to tune; lora by default
   train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
-  eval.gates.NAME.metric=...  exact_match or loss, with .min, .max or .vs=base
+  eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=base
+  export.formats=[...]        merged, gguf; made once the gates pass
   out=FOLDER                  runs/<recipe>-<hash> by default; the same command again resumes it
-  dry_run=true                show the plan and stop
+  dry_run=true                show the plan and stop"""
+EXIT_CODES = (
+    "Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."
+)
 
-Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."""
 
-
-def run_command(name: str, purpose: str, job: Callable[[Config], Exit], arguments: Sequence[str] | None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
+def run_command(
+    name: str,
+    purpose: str,
+    job: Callable[[Config], Exit],
+    arguments: Sequence[str] | None,
+    *,
+    keys: str = KEYS,
+    training_job: bool = True,
+) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
-        console.print(_help(name, purpose), soft_wrap=True)
+        console.print(_help(name, purpose, keys), soft_wrap=True)
         return Exit.DONE if arguments else Exit.BAD_INPUT
     if "--version" in arguments:
         console.print(f"retort {__version__}")
         return Exit.DONE
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        config = compose(arguments)
+
+    def composed_job() -> Exit:
+        config = compose(arguments, training_job=training_job)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError("Retort runs as one process on one device. Start it without torchrun or accelerate.")
-        quiet_libraries()
         data_sources(config.data)  # a missing file shouldn't wait for torch to load
         return job(config)
+
+    return exit_code_of(composed_job)
+
+
+def exit_code_of(job: Callable[[], Exit]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        quiet_libraries()
+        return job()
     except RetortError as error:
         complain(str(error))
         return error.exit_code
@@ -70,11 +88,11 @@ def quiet_libraries() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
-def _help(name: str, purpose: str) -> str:
+def _help(name: str, purpose: str, keys: str) -> str:
     # A recipe opens with two comment lines: its command, then what it does.
     recipes = [
         f"  {recipe:<18}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
         for recipe, path in bundled.recipes().items()
     ]
     usage = f"Usage: python -m {name} [recipe=NAME or FILE] [key=value ...]"
-    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", KEYS])
+    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", keys, "", EXIT_CODES])

@@ -15,30 +15,34 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from retort import bundled
-from retort.config import Config, Gate, MethodConfig
+from retort.config import Config, Gate, MethodConfig, ModelSource
 from retort.errors import InputError, first_line, suggest
+from retort.stored_run import StoredRun
 
 GROUPS = ("method", "model")
-HINTS = {
-    "model.name": "Set it to a hub id or a folder, or start from recipe=quickstart.",
-    "data.path": "Set it to a data file, or start from recipe=quickstart.",
-}
+FREELY_NAMED = {"eval.gates": Gate, "eval.models": ModelSource}
 
 
-def compose(arguments: Sequence[str]) -> Config:
+def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
+    """A training job must name a model and data. Other commands may take their settings from a finished run."""
     pairs = [_split(argument) for argument in arguments]
-    recipe = dict(pairs).get("recipe")
+    given = dict(pairs)
+    recipe = _load_recipe(given["recipe"]) if "recipe" in given else None
+    if recipe is None and not training_job and (run := StoredRun.around(given.get("eval.model", "").strip("'\""))):
+        recipe = _lift_groups(run.recipe_for_gates())
     overrides = [_override(key, value) for key, value in pairs if key != "recipe"]
     try:
         with hydra.initialize_config_dir(str(bundled.folder("configs")), version_base="1.3"):
             if recipe is not None:
-                ConfigStore.instance().store("chosen", _load_recipe(recipe), group="recipe", package="_global_")
+                ConfigStore.instance().store("chosen", recipe, group="recipe", package="_global_")
                 overrides.insert(0, "recipe=chosen")
             tree = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"The config can't be put together: {first_line(error)}") from error
     config = _typed(tree)
-    _refuse_adapter_keys(config.method, [key for key, _ in pairs])
+    _refuse_adapter_keys(config.method, list(given))
+    if training_job:
+        _refuse_incomplete_job(config)
     return config
 
 
@@ -118,7 +122,7 @@ def _explain(error: pydantic.ValidationError) -> Iterator[str]:
             problems.setdefault(".".join(keys), []).append(problem)
     for key, found in problems.items():
         if found[0]["type"] == "missing":
-            yield f"{key} is not set. {HINTS.get(key, '')}".strip()
+            yield f"{key} is not set."
         elif found[0]["type"] == "value_error":
             yield f"{key}: {found[0]['ctx']['error']}."
         else:
@@ -131,8 +135,8 @@ def _known_part(location: Sequence[str | int]) -> tuple[list[str], list[str]]:
     keys: list[str] = []
     schema: Any = Config
     for key in map(str, location):
-        if keys == ["eval", "gates"]:
-            schema = Gate
+        if ".".join(keys) in FREELY_NAMED:
+            schema = FREELY_NAMED[".".join(keys)]
         elif get_origin(schema) is dict:
             schema = None
         elif dataclasses.is_dataclass(schema) and key in get_type_hints(schema):
@@ -141,6 +145,16 @@ def _known_part(location: Sequence[str | int]) -> tuple[list[str], list[str]]:
             break
         keys.append(key)
     return keys, [field.name for field in dataclasses.fields(schema)] if dataclasses.is_dataclass(schema) else []
+
+
+def _refuse_incomplete_job(config: Config) -> None:
+    needed = {"model.name": (config.model.name, "a hub id or a folder"), "data.path": (config.data.path, "a data file")}
+    if unset := [(key, what) for key, (value, what) in needed.items() if not value]:
+        raise InputError(
+            "\n".join(f"{key} is not set. Set it to {what}, or start from recipe=quickstart." for key, what in unset)
+        )
+    if config.eval.model or config.eval.url:
+        raise InputError("eval.model and eval.url are for python -m eval. A training run gates the model it trains.")
 
 
 def _refuse_adapter_keys(method: MethodConfig, keys: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import field
 from typing import Annotated, Any, Literal, dataclass_transform
+from urllib.parse import urlsplit
 
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -38,9 +39,10 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 @section
 class ModelConfig:
-    name: str
+    name: str = ""  # a command that needs it says so
     revision: str | None = None
     template: str = "auto"
+    new_tokens: Names = ()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     trust_remote_code: bool = False
 
@@ -68,7 +70,7 @@ class PrivacyConfig:
 
 @section
 class DataConfig:
-    path: Names
+    path: Names = ()  # a command that needs it says so
     validation: ShareOrFile = 0.1
     test: ShareOrFile = 0.1
     prompt: Names = ()
@@ -85,8 +87,6 @@ class DataConfig:
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
 
     def __post_init__(self) -> None:
-        if not self.path:
-            raise ValueError("path names no file")
         shares = self.shares.values()
         if any(share < 0 for share in shares) or sum(shares) >= 1:
             raise ValueError("validation and test are each a file or a fraction, and the fractions add up to under 1")
@@ -119,18 +119,69 @@ class TrainConfig:
 
 
 @section
+class ModelSource:
+    """A model to ask: on disk or on the hub, or behind an OpenAI-compatible server."""
+
+    model: str | None = None
+    revision: str | None = None
+    template: str = "auto"
+    four_bit: bool = False
+    url: str | None = None
+    key_env: str | None = None
+    concurrency: PositiveInt = 8
+    timeout: PositiveFloat = 120
+    request: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # None of these messages repeats the value, which may be a key.
+        if self.url and not is_url(self.url):
+            raise ValueError("url must start with http:// or https://, as in http://localhost:8000/v1")
+        for address in map(urlsplit, filter(is_url, [self.url or "", self.model or ""])):
+            if "@" in address.netloc or address.query:
+                raise ValueError("a URL is stored and shown, so it takes no password or query; see key_env")
+        if self.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
+            raise ValueError("key_env is the name of an environment variable, such as MY_API_KEY, not the key")
+
+
+def is_url(text: str) -> bool:
+    return bool(re.match(r"https?://[^/]", text))
+
+
+def _named_model(value: Any) -> Any:
+    return {"model": value} if isinstance(value, str) else value
+
+
+@section
 class Gate:
     metric: str
     min: float | None = None
     max: float | None = None
-    vs: Literal["base"] | None = None
+    vs: str | None = None
     margin: NonNegativeFloat | None = None
+    by: Names = ()
+    max_gap: NonNegativeFloat | None = None
+    percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
+    better: Literal["higher", "lower"] | None = None
     interval: bool = True
+    data: str | None = None
+    system: bool = True
+    # Each of these belongs to some metrics only.
+    schema: str | dict[str, Any] | None = None
+    fields: Names = ()
+    rules: Annotated[tuple[dict[str, Any] | str, ...], BeforeValidator(_listed)] = ()  # rules, or files of them
+    rubric: str | None = None
+    context: str | None = None
+    judges: Names = ()
+    labels: str | None = None
 
     def __post_init__(self) -> None:
         bounded = self.min is not None or self.max is not None
-        if bounded == (self.vs is not None):
-            raise ValueError("a gate takes either min or max, or vs; write two gates to ask for both")
+        if bounded + (self.vs is not None) + (self.max_gap is not None) != 1:
+            raise ValueError("a gate takes either min or max, or vs, or max_gap; write two gates to ask for both")
+        if self.max_gap is not None and not self.by:
+            raise ValueError("max_gap needs by, the column whose groups are compared")
+        if self.percentile and not bounded:
+            raise ValueError("percentile only goes with min or max")
         if self.margin is not None and self.vs is None:
             raise ValueError("margin only goes with vs")
         if self.min is not None and self.max is not None and self.min > self.max:
@@ -138,9 +189,21 @@ class Gate:
 
 
 @section
-class EvalConfig:
+class EvalConfig(ModelSource):
     gates: dict[str, Gate | None] = field(default_factory=dict)  # null switches off a recipe's gate
+    models: dict[str, Annotated[ModelSource, BeforeValidator(_named_model)]] = field(default_factory=dict)
+    judges: Names = ()
+    judge_controls: bool = True
+    judge_tokens: PositiveInt = 1024
     max_new_tokens: PositiveInt | None = None
+
+
+@section
+class ExportConfig:
+    formats: Annotated[tuple[Literal["merged", "gguf"], ...], BeforeValidator(_listed)] = ()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantization: Annotated[str, Field(pattern=r"^\w+$")] = "q8_0"
+    llama_cpp: str | None = None
 
 
 @section
@@ -158,9 +221,11 @@ class Config:
     data: DataConfig
     train: TrainConfig
     eval: EvalConfig = field(default_factory=EvalConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     name: Annotated[str, Field(pattern=r"^[^/\\]+$")] = "run"
     out: str | None = None
+    cache_dir: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dry_run: bool = False

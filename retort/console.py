@@ -13,6 +13,8 @@ from rich.text import Text
 PLAIN_LINE_SECONDS = 30
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+if not console.is_terminal:
+    console.width = max(console.width, 120)  # a log has no edge to wrap a table at
 
 # Called with the amount just done and a note such as the speed.
 Advance = Callable[[int, str], None]

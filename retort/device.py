@@ -1,13 +1,14 @@
 """Where a model runs, and at what precision."""
 
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from retort.errors import InputError
+from retort.errors import InputError, RunError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -53,6 +54,17 @@ def why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"no GPU can be used: torch {torch.__version__} was built without CUDA"
     return "no CUDA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The GPU ran out of memory. Lower train.pack_tokens (the run then resumes) or data.max_length, "
+            "or use method=qlora."
+        ) from error
 
 
 def release_memory() -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from retort.errors import InputError, first_line
-from retort.example import Example, is_trained, strings
+from retort.example import Example, strings
 
 _PROBE = "Zq7probe"
 _PROBE_TOOL = {
@@ -79,18 +79,23 @@ class Encoder:
         """Typed into a row, a token such as <|im_end|> would forge a turn."""
         return any(self._control.search(text) for text in strings([example.messages, example.tools]))
 
+    def prompt_text(self, example: Example) -> str:
+        return self._render(example, for_generation=True)
+
     def prompt_ids(self, example: Example) -> list[int]:
-        return self._tokenize(self._render(example, for_generation=True))
+        return self._tokenize(self.prompt_text(example))
+
+    def answer_text(self, example: Example) -> str:
+        """The last answer as the template writes it, with the token that ends it."""
+        return "".join(self._split_turn(example)[1:])
 
     def encode(self, example: Example) -> Encoded:
         threads: list[Thread] = []
-        for turn, message in enumerate(example.messages):
-            if is_trained(message):
-                thread = self.encode_last_turn(replace(example, messages=example.messages[: turn + 1]))
-                if threads and np.array_equal(threads[-1].ids, thread.ids[: len(threads[-1])]):
-                    earlier = threads.pop()
-                    thread.weights[: len(earlier)] = earlier.weights
-                threads.append(thread)
+        for thread in map(self.encode_last_turn, example.turns()):
+            if threads and np.array_equal(threads[-1].ids, thread.ids[: len(threads[-1])]):
+                earlier = threads.pop()
+                thread.weights[: len(earlier)] = earlier.weights
+            threads.append(thread)
         return Encoded(example.id, tuple(threads))
 
     def encode_last_turn(self, example: Example) -> Thread:

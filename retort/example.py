@@ -1,7 +1,7 @@
 """The one shape that every row takes, whatever file it came from."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # {"role", "content"}, and where they apply "tool_calls", "tool_call_id", "name", "reasoning_content" and "weight"
@@ -19,6 +19,23 @@ class Example:
     def prompt(self) -> list[Message]:
         return self.messages[:-1]
 
+    @property
+    def answer(self) -> Message:
+        """Empty where the row is only a prompt."""
+        return self.messages[-1]
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.answer["content"].strip() or self.answer.get("tool_calls"))
+
+    def answered(self, content: str) -> "Example":
+        return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}])
+
+    def turns(self) -> list["Example"]:
+        """The conversation up to each answer that is trained on."""
+        ends = [turn + 1 for turn, message in enumerate(self.messages) if is_trained(message)]
+        return [replace(self, messages=self.messages[:end]) for end in ends]
+
     def as_row(self) -> dict[str, Any]:
         tools = {"tools": self.tools} if self.tools else {}
         return {"id": self.id, "messages": self.messages, **tools, "meta": self.meta}
@@ -26,6 +43,16 @@ class Example:
 
 def is_trained(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def usual_system_prompt(examples: Iterable[Example]) -> str:
+    """The one that every row has, if there is one."""
+    found = set()
+    for example in examples:
+        found.add(example.messages[0]["content"] if example.messages[0]["role"] == "system" else "")
+        if len(found) > 1:
+            return ""
+    return str(found.pop()) if found else ""
 
 
 def strings(value: Any) -> Iterator[str]:

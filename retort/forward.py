@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from retort.attention import IMPLEMENTATION, Layout, TreeAttention
 from retort.device import Device
-from retort.encoding import Encoded, Thread
+from retort.encoding import Thread
 from retort.head import Head
 from retort.packing import Pack, cut_into_packs
 
@@ -85,20 +85,13 @@ class Runner:
         return [Pack.of(threads, [member]) for member in range(len(threads))]
 
     @torch.no_grad()
-    def example_losses(self, examples: Sequence[Encoded], pack_tokens: int) -> Iterator[tuple[int, float]]:
-        """As each example is finished: its index, and the mean loss of its supervised tokens."""
+    def token_losses(self, threads: Sequence[Thread], pack_tokens: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """As each thread is finished: its index, and the loss of each of its supervised tokens."""
         self.model.eval()
-        threads = [thread for example in examples for thread in example.threads]
-        owners = [index for index, example in enumerate(examples) for _ in example.threads]
-        parts: dict[int, list[NDArray[np.float32]]] = {}
         for pack in self.cut(threads, pack_tokens):
             losses = self.cross_entropy(pack)[1].cpu().numpy()
             ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
-            for member, part in zip(pack.members, np.split(losses, ends[:-1]), strict=True):
-                owner = owners[member]
-                parts.setdefault(owner, []).append(part)
-                if len(parts[owner]) == len(examples[owner].threads):
-                    yield owner, float(np.concatenate(parts.pop(owner)).mean())
+            yield from zip(pack.members, np.split(losses, ends[:-1]), strict=True)
 
     def _stock_losses(self, thread: Thread) -> Tensor:
         ids = self.tensor(thread.ids.astype(np.int64))

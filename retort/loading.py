@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
-from peft import PeftModel
+from peft import PeftConfig, PeftModel, get_peft_model
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedModel
 
@@ -45,14 +45,42 @@ def load_weights(
         # Else, on such CPUs, the first evaluation repacks 4-bit weights into a form that can't be trained.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    if base.new_token_ids and not folder:
+        _embed_new_tokens(model, base)
     model.generation_config = _greedy(model, base)
     return model
 
 
 def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> PreTrainedModel | PeftModel:
     if (folder / "adapter_config.json").is_file():
-        return PeftModel.from_pretrained(load_weights(base, device, nf4=nf4), folder, torch_device=device.place)
+        return with_adapter(load_weights(base, device, nf4=nf4), folder, device)
     return load_weights(base, device, folder=folder)
+
+
+def with_adapter(model: PreTrainedModel, folder: Path, device: Device) -> PeftModel:
+    """PEFT only warns of weights that match nothing, and would then run the base."""
+    try:
+        adapted = get_peft_model(model, PeftConfig.from_pretrained(folder))
+        loaded = adapted.load_adapter(folder, "default", torch_device=device.place)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(f"The adapter in {folder} doesn't fit its base: {first_line(error)}") from error
+    if adapted.active_peft_config.is_prompt_learning:
+        raise InputError(f"The adapter in {folder} is a learned prompt, which Retort can't run.")
+    if stray := [*loaded.unexpected_keys, *loaded.missing_keys]:
+        raise InputError(f"The adapter in {folder} doesn't fit its base: {len(stray)} weights, such as {stray[0]}.")
+    return adapted
+
+
+@torch.no_grad()
+def _embed_new_tokens(model: PreTrainedModel, base: BaseModel) -> None:
+    """Each starts as the mean token, so that every load gives the same model and old predictions barely move."""
+    new, known = list(base.new_token_ids), min(base.new_token_ids)
+    model.resize_token_embeddings(base.vocabulary, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in layer.parameters():
+            table[new] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
 
 
 def _greedy(model: PreTrainedModel, base: BaseModel) -> GenerationConfig:

@@ -1,5 +1,6 @@
 """Sizing Packs to the device, and checkpointing only the layers that memory demands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -8,9 +9,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from retort.device import Device
+from retort.encoding import Encoded
 from retort.head import CHUNK_LOGITS
+from retort.packing import shared_by_all
 
-# Larger Packs are no faster.
+# Beyond the prefix that all examples share. Larger Packs are no faster.
 LARGEST_PACK = {"cpu": 1024, "cuda": 8192}
 USABLE_SHARE = 0.75  # the rest is for fragmentation and what the estimate misses
 
@@ -21,21 +24,26 @@ class MemoryPlan:
     checkpointed_layers: int
 
 
-def plan_memory(model: PreTrainedModel, device: Device, longest: int, pack_tokens: int | str) -> MemoryPlan:
-    """Call with the weights already on the device."""
+def plan_memory(
+    model: PreTrainedModel, device: Device, examples: Sequence[Encoded], pack_tokens: int | str
+) -> MemoryPlan:
+    """Call with the weights already on the device, and with the longest example among a few others."""
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     # In fp32: a gradient and Adam's two moments for each trained weight, and a chunk of logits with its gradients.
     fixed = 4 * (3 * trained + 4 * CHUNK_LOGITS[device.kind])
     budget = int(_free_bytes(device) * USABLE_SHARE) - fixed
-    return fit(model.config.get_text_config(), device, budget, longest, pack_tokens)
+    longest, shared = max(row.length for row in examples), shared_by_all([row.threads[0].ids for row in examples])
+    return fit(model.config.get_text_config(), device, budget, longest, pack_tokens, shared)
 
 
-def fit(config: PreTrainedConfig, device: Device, budget: int, longest: int, pack_tokens: int | str) -> MemoryPlan:
+def fit(
+    config: PreTrainedConfig, device: Device, budget: int, longest: int, pack_tokens: int | str, shared: int = 0
+) -> MemoryPlan:
     layers, width = config.num_hidden_layers, config.hidden_size
     per_layer = _activations_per_token(config) * device.dtype.itemsize
     if isinstance(pack_tokens, str):
         roomy = budget // (layers * per_layer)
-        pack_tokens = min(max(roomy, longest), LARGEST_PACK[device.kind])
+        pack_tokens = min(max(roomy, longest), LARGEST_PACK[device.kind] + shared)
     tokens = max(pack_tokens, longest)
     for checkpointed in range(layers):
         # A checkpointed layer keeps only its input, but one at a time comes back whole.

@@ -94,6 +94,10 @@ def shared_lengths(sequences: Sequence[Ids]) -> list[int]:
     return [common_prefix(before, sequence) for before, sequence in pairwise([np.empty(0, np.int32), *sequences])]
 
 
+def shared_by_all(sequences: Sequence[Ids]) -> int:
+    return min(shared_lengths(sequences)[1:], default=0)
+
+
 def common_prefix(first: Ids, second: Ids) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])

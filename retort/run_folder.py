@@ -16,11 +16,11 @@ from retort.base_model import BaseModel
 from retort.config import Config, as_plain
 from retort.device import Device
 from retort.errors import Exit, InputError, RetortError
-from retort.files import PARTIAL, digest, existing_file, file_digest, read_json, write_json, write_text
+from retort.files import PARTIAL, digest, discard, existing_file, file_digest, read_json, write_json, write_text
 from retort.loading import NF4
 from retort.sources import KEYS, data_sources
+from retort.stored_run import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
 # These change how a run is computed or stored, but not what it learns.
@@ -35,8 +35,11 @@ class RunFolder:
     @staticmethod
     def locate(config: Config, base: BaseModel) -> "RunFolder":
         """Where this config's run lives. Nothing is written, and a folder that holds anything else is refused."""
-        identity = _identity(config, base)
-        path = Path(config.out).expanduser() if config.out else Path("runs") / f"{config.name}-{digest(identity)[:8]}"
+        return RunFolder.named(config.out, config.name, _identity(config, base))
+
+    @staticmethod
+    def named(out: str | None, name: str, identity: dict[str, Any]) -> "RunFolder":
+        path = Path(out).expanduser() if out else Path("runs") / f"{name}-{digest(identity)[:8]}"
         folder = RunFolder(path, identity)
         folder._refuse_foreign()
         return folder
@@ -64,6 +67,14 @@ class RunFolder:
     @property
     def eval(self) -> Path:
         return self.path / "eval"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "export"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
 
     @contextmanager
     def open(self, config: Config) -> Iterator[None]:
@@ -94,6 +105,18 @@ class RunFolder:
 
     def record_precision(self, device: Device) -> None:
         write_json(self.manifest, read_json(self.manifest) | {"precision": device.precision})
+
+    def forget_verdict(self) -> None:
+        """An old verdict must not outlive a run that breaks."""
+        if self.eval.exists():
+            discard(self.eval)
+        for page in (self.report, self.model / "README.md"):
+            page.unlink(missing_ok=True)
+
+    def record_verdict(self, verdict: str) -> Exit:
+        exit_code = Exit.DONE if verdict == "pass" else Exit.NOT_PASSED
+        self.record_status(verdict, exit_code)
+        return exit_code
 
     def record_status(self, state: str, exit_code: Exit | None, message: str = "") -> None:
         write_json(self.path / "status.json", {"state": state, "exit_code": exit_code, "message": message})
@@ -155,7 +178,8 @@ def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
         identity[KEYS[part]] = [file_digest(source.path) for source in sources]
     if config.data.system_file:
         identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
+    identity["model.new_tokens"] = list(config.model.new_tokens)
     # Leaving out what is switched off lets later releases add keys without renaming runs.
     identity = {key: value for key, value in identity.items() if value}
     template = digest(base.encoder.tokenizer.chat_template)
-    return {"model.name": base.fingerprint(), "model.template": template, "seed": config.seed, **identity}
+    return {"model.name": base.fingerprint, "model.template": template, "seed": config.seed, **identity}

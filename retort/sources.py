@@ -33,43 +33,44 @@ def data_suffix(path: Path) -> str:
 def data_sources(data: DataConfig) -> dict[str, list[Source]]:
     """The files of each part that has its own."""
     held_out = {part: [name] for part in ("validation", "test") if isinstance(name := getattr(data, part), str)}
-    return {part: _resolve_all(part, names) for part, names in {"train": data.path, **held_out}.items()}
+    return {part: resolve_sources(KEYS[part], names, part) for part, names in {"train": data.path, **held_out}.items()}
 
 
-def _resolve_all(part: str, names: Sequence[str]) -> list[Source]:
-    sources = [source for name in names for source in _resolve(part, name)]
+def resolve_sources(key: str, names: Sequence[str], split: str) -> list[Source]:
+    """`split` is the one that a dataset gives unless its name says otherwise."""
+    sources = [source for name in names for source in _resolve(key, name, split)]
     return list({source.path.resolve(): source for source in sources}.values())
 
 
-def _resolve(part: str, name: str) -> list[Source]:
+def _resolve(key: str, name: str, split: str) -> list[Source]:
     path, dataset = bundled.locate(name), name.partition(":")[0]
     if path.is_file():
         return [Source(name, path)]
     if Path(dataset).expanduser().is_dir():
-        return _dataset_files(part, name)
+        return _dataset_files(key, name, split)
     if glob.has_magic(name):
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
         if files := [Source(match, Path(match)) for match in matches if Path(match).is_file()]:
             return files
-        raise InputError(f"{KEYS[part]}: no file matches {name}.")
+        raise InputError(f"{key}: no file matches {name}.")
     if HUB_DATASET.fullmatch(dataset) and not Path(dataset).parent.is_dir():
-        return _hub_dataset_files(part, name)
-    return [Source(name, existing_file(KEYS[part], name))]
+        return _hub_dataset_files(key, name, split)
+    return [Source(name, existing_file(key, name))]
 
 
-def _dataset_files(part: str, name: str) -> list[Source]:
+def _dataset_files(key: str, name: str, usual_split: str) -> list[Source]:
     """The datasets library says which files make up a split. It doesn't read them, since it would retype text."""
     import datasets
     from huggingface_hub import HfFileSystem, hf_hub_download
 
     dataset, *choices = name.split(":", 2)
-    subset, split = choices[0] if len(choices) == 2 else None, choices[-1] if choices else part
+    subset, split = choices[0] if len(choices) == 2 else None, choices[-1] if choices else usual_split
     try:
         splits = datasets.load_dataset_builder(str(Path(dataset).expanduser()), subset).config.data_files
         if split not in splits:
-            raise InputError(f"{KEYS[part]}: {dataset} has no split {split}. {suggest(split, map(str, splits))}")
+            raise InputError(f"{key}: {dataset} has no split {split}. {suggest(split, map(str, splits))}")
         if Path(dataset).expanduser().is_dir() and subset is None:
-            _refuse_leftovers(KEYS[part], Path(dataset).expanduser(), [f for files in splits.values() for f in files])
+            _refuse_leftovers(key, Path(dataset).expanduser(), [f for files in splits.values() for f in files])
         sources = []
         for file in splits[split]:
             if file.startswith("hf://"):
@@ -80,7 +81,7 @@ def _dataset_files(part: str, name: str) -> list[Source]:
                 sources.append(Source(os.path.relpath(file), Path(file)))
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"{KEYS[part]}: {name} is not a file, and can't be opened as a dataset: {first_line(error)}"
+            f"{key}: {name} is not a file, and can't be opened as a dataset: {first_line(error)}"
         ) from error
     return sources
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from retort.config import Config, as_plain
 from retort.console import say
-from retort.errors import first_line
+from retort.errors import Stopped, first_line
+from retort.files import read_json
+from retort.run_folder import RunFolder
 
 PATIENCE_SECONDS = 20
 # The part before the slash is a dashboard section.
@@ -82,6 +84,19 @@ class Tracker:
             say("wandb", f"Tracking stopped ({first_line(error)}). metrics.jsonl has every figure.", "yellow")
 
 
+@contextmanager
+def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
+    tracker = Tracker()
+    tracker.start(config, folder.path, read_json(folder.manifest)["id"])
+    try:
+        yield tracker
+    except BaseException as error:
+        tracker.summarize({"verdict": "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broke"})
+        tracker.finish(broke=True)
+        raise
+    tracker.finish(broke=False)
+
+
 def _start(config: Config, folder: Path, run_id: str) -> Any:
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     os.environ.setdefault("WANDB_SILENT", "true")
@@ -119,9 +134,11 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
 
 
 def _without_contacts(config: Config) -> dict[str, Any]:
-    """The privacy lists and the filters may hold real addresses and numbers."""
+    """The privacy lists, the filters and the rules may hold real addresses and numbers."""
     plain: dict[str, Any] = as_plain(config)
     data, privacy = plain["data"], plain["data"]["privacy"]
     privacy |= {key: len(privacy[key]) for key in ("allow", "replace", "patterns")}
     data |= {key: list(data[key]) for key in ("only", "exclude")}
+    for gate in filter(None, plain["eval"]["gates"].values()):
+        gate["rules"] = len(gate["rules"])
     return plain

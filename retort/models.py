@@ -1,0 +1,132 @@
+"""A model that can be asked: weights in this process, a GGUF file in llama.cpp, or a server."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retort.base_model import BaseModel
+from retort.config import Config, ModelSource
+from retort.device import Device, release_memory
+from retort.encoding import Encoded, Encoder
+from retort.example import Example
+from retort.fast_path import checked_runner
+from retort.files import digest, file_digest
+from retort.generation import Generator, LocalGenerator
+from retort.loading import load_tuned, load_weights
+from retort.memory import plan_memory
+from retort.stored_run import StoredRun
+
+TEMPLATE_ALLOWANCE = 512  # tokens that an unknown template may add to a prompt
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    name: str
+    base: BaseModel
+    device: Device
+    tuned: Path | None = None  # an adapter for the base, or weights to take its place
+    nf4: bool = False
+    run: StoredRun | None = None  # that trained it
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.base.encoder
+
+    def identity(self) -> Any:
+        """All that decides its answers."""
+        weights = sorted(self.tuned.glob("*.safetensors")) + sorted(self.tuned.glob("*.bin")) if self.tuned else []
+        settings = [digest(self.encoder.tokenizer.chat_template), self.nf4, self.device.precision]
+        return [self.base.fingerprint, *map(file_digest, weights), *settings]
+
+    def check(self) -> None:
+        self.base.skeleton()
+
+    @contextmanager
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[LocalGenerator]:
+        """Ready for these examples. The weights leave memory with the block."""
+        base, device, probes = self.base, self.device, self._probes(examples)
+        model = (
+            load_tuned(base, device, self.tuned, nf4=self.nf4)
+            if self.tuned
+            else load_weights(base, device, nf4=self.nf4)
+        )
+        model.requires_grad_(False)
+        runner = checked_runner(model, device, probes, fast=config.train.fast_path, new_tokens=new_tokens)
+        plan = plan_memory(runner.causal_lm, device, probes, config.train.pack_tokens)
+        generator = LocalGenerator(runner, self.encoder, plan.pack_tokens)
+        del model, runner
+        try:
+            yield generator
+        finally:
+            del generator.runner  # the caller may still hold the generator
+            release_memory()
+
+    def _probes(self, examples: Sequence[Example]) -> list[Encoded]:
+        """A few short rows and the longest, for the fast path's check."""
+        by_size = sorted(examples, key=_size)
+        hello = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
+        rows = [row if row.has_answer else row.answered("Hello.") for row in [*by_size[:2], *by_size[-1:]]]
+        probes = [Encoded(row.id, (self.encoder.encode_last_turn(row),)) for row in rows]
+        fitting = [probe for probe in probes if probe.length <= (self.base.context_length or probe.length)]
+        return fitting or [self.encoder.encode(hello)]
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    name: str
+    path: Path
+    checkout: str | None
+    encoder: Encoder | None = None  # known where Retort made the file
+    run: StoredRun | None = None
+
+    def identity(self) -> Any:
+        return file_digest(self.path)
+
+    def check(self) -> None:
+        from retort.llama_cpp import find_program
+
+        find_program("llama-server", self.checkout)
+
+    @contextmanager
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[Any]:
+        from retort.llama_cpp import serving
+
+        longest, encoder = max(examples, key=_size), self.encoder
+        # The longest in bytes may not be the longest in tokens.
+        tokens = 2 * len(encoder.encode_last_turn(longest)) if encoder else _size(longest) // 2
+        context = tokens + TEMPLATE_ALLOWANCE + new_tokens
+        with serving(self.path, self.checkout, context, encoder.end_of_turn_id if encoder else None) as server:
+            yield server
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    source: ModelSource
+    encoder: None = None
+    run: None = None
+
+    def identity(self) -> Any:
+        return [str(self.source.url).rstrip("/"), self.source.model, self.source.request]
+
+    def check(self) -> None:
+        self._generator().check()
+
+    @contextmanager
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[Generator]:
+        yield self._generator()
+
+    def _generator(self) -> Any:
+        from retort.served import Endpoint, ServedGenerator  # the client takes a second to import
+
+        return ServedGenerator(Endpoint.of(self.source))
+
+
+Model = LocalModel | GgufModel | ServedModel
+
+
+def _size(example: Example) -> int:
+    return len(json.dumps([example.messages, example.tools], ensure_ascii=False).encode())

@@ -1,0 +1,128 @@
+"""What a model replied, in one shape for local and served models: its text, its reasoning and its tool calls."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from retort.encoding import Encoder, TemplateMismatch
+from retort.example import Example, Message
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] | None  # None where they can't be read
+
+
+UNREADABLE_CALL = ToolCall("", None)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    text: str  # without reasoning and tool calls
+    stopped: bool  # by itself, not at the token limit
+    tokens: int | None  # a server may not say
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    seconds: float = 0
+    prompt_tokens: int | None = None
+    error: str | None = None  # why there is no answer
+
+    @staticmethod
+    def failed(id: str, error: str) -> "Prediction":
+        return Prediction(id, "", stopped=False, tokens=None, error=error)
+
+
+def calls_of(message: Message) -> tuple[ToolCall, ...]:
+    return tuple(_call(call.get("function")) for call in message.get("tool_calls") or ())
+
+
+def _call(function: Any) -> ToolCall:
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return UNREADABLE_CALL
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):  # as servers send them
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments or "{}")
+    return ToolCall(function["name"], arguments if isinstance(arguments, dict) else None)
+
+
+def with_calls(text: str, calls: Sequence[ToolCall]) -> str:
+    """For a person or a judge to read."""
+    lines = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in calls]
+    return "\n".join([text, *lines]).strip()
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning in a leading think block, and the answer."""
+    if not text.lstrip().startswith("<think>"):
+        return "", text.strip()
+    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    return reasoning.strip(), answer.strip()
+
+
+_PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"word": "yes", "count": 2}}}
+_PROBE_SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}, "count": {"type": "integer"}}}
+_PROBE = Example(
+    "",
+    [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}],
+    [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PROBE_SCHEMA}}],
+)
+
+
+class ReplyReader:
+    """Reads a local model's tokens. transformers does the parsing, by a schema that can read back a probe call."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    @property
+    def reads_tool_calls(self) -> bool:
+        return self._schema is not None
+
+    def read(self, example: Example, ids: Sequence[int], stopped: bool) -> tuple[str, str, tuple[ToolCall, ...]]:
+        """The text, the reasoning and the calls."""
+        whole = self.encoder.decode(ids[:-1] if stopped else ids)
+        text = self.encoder.visible(whole)
+        reasoning = whole.rpartition("</think>")[0].strip().removeprefix("<think>").strip() * (text != whole.strip())
+        if not (example.tools or example.answer.get("tool_calls")) or not self._schema:
+            return text, reasoning, ()
+        try:
+            message = self._parse(self.encoder.decode(ids), example, self._schema)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return text, reasoning, (UNREADABLE_CALL,)
+        calls = calls_of(message)
+        return (message.get("content") or "").strip() if calls else text, reasoning, calls
+
+    def expected(self, example: Example) -> tuple[str, tuple[ToolCall, ...]]:
+        """The row's own answer, as `read` would give it."""
+        if example.answer.get("tool_calls") and not self._schema:
+            return self.encoder.reference(example), ()
+        return self.encoder.visible(example.answer["content"]), calls_of(example.answer)
+
+    def _parse(self, text: str, example: Example, schema: dict[str, Any]) -> Message:
+        prefix = self.encoder.prompt_text(example)
+        return dict(self.encoder.tokenizer.parse_response(text, schema, prefix=prefix, tools=example.tools))
+
+    @cached_property
+    def _schema(self) -> dict[str, Any] | None:
+        for schema in self._candidates():
+            with suppress(TemplateMismatch, ValueError, KeyError, TypeError):
+                if calls_of(self._parse(self.encoder.answer_text(_PROBE), _PROBE, schema)) == calls_of(_PROBE.answer):
+                    return schema
+        return None
+
+    def _candidates(self) -> Iterator[dict[str, Any]]:
+        """The tokenizer's own, then TRL's, starting with the <tool_call> tags that many templates share."""
+        if own := getattr(self.encoder.tokenizer, "response_template", None):
+            yield own
+        from trl import chat_template_utils
+
+        yield chat_template_utils.qwen3_template
+        yield from (
+            v for name, v in vars(chat_template_utils).items() if name.endswith("_template") and isinstance(v, dict)
+        )
