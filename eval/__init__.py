@@ -1,1 +1,1 @@
-"""Metrics, their intervals, and the gates that judge them."""
+"""Metrics, their intervals, the gates that judge them, and the report."""

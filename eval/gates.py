@@ -1,105 +1,181 @@
-"""Gates: from per-example scores to pass, fail or inconclusive."""
+"""A gate with its metric: what the config alone says of it, and the refusal of any that could never be judged."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
 
-from eval import intervals
-from eval.intervals import Estimate
-from eval.metrics import METRICS, Outcome
-from retort.config import EvalConfig, Gate
-from retort.errors import InputError, suggest
+import numpy as np
 
-Verdict = Literal["pass", "fail", "inconclusive"]
-SANITY_CHECK = {"improved": Gate(metric="loss", vs="base")}
+from eval.metrics import Metric, Outcome, Score, Unfit
+from eval.metrics.judged import Judging
+from eval.metrics.registry import METRICS, find_metric, source_file
+from retort.config import Config, Gate
+from retort.errors import InputError, RetortError, first_line
+
+BASE = "base"
+SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}
+OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels")
 
 
 @dataclass(frozen=True)
-class GateResult:
-    """With `vs`, value, low and high are of the paired difference, model minus base."""
+class Mark:
+    """A row's score, or with None why it has none."""
 
-    verdict: Verdict
-    metric: str
-    requirement: str
-    n: int
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
-    model: float | None = None
-    base: float | None = None
+    value: float | None
+    reasons: tuple[str, ...] = ()
 
 
-def named_gates(config: EvalConfig) -> dict[str, Gate]:
-    """The gates that the config names, refusing any that could never be judged."""
-    gates = {name: gate for name, gate in config.gates.items() if gate is not None}
-    for name, gate in gates.items():
-        if gate.metric not in METRICS:
-            raise InputError(f"eval.gates.{name}.metric: {gate.metric} is unknown. {suggest(gate.metric, METRICS)}")
-        metric = METRICS[gate.metric]
-        limits = [limit for limit in (gate.min, gate.max, gate.margin) if limit is not None]
-        if metric.binary and not all(0 <= limit <= 1 for limit in limits):
-            raise InputError(f"eval.gates.{name}: {gate.metric} is a share from 0 to 1, so write 0.85 for 85%.")
-        if metric.binary and gate.interval and (gate.min == 1 or gate.max == 0):
+@dataclass(frozen=True)
+class NamedGate:
+    name: str
+    gate: Gate
+    metric: Metric
+    setting: Any  # what the metric's setup returned
+
+    @property
+    def judging(self) -> Judging | None:
+        return self.setting if isinstance(self.setting, Judging) else None
+
+    @property
+    def higher_is_better(self) -> bool:
+        gate = self.gate
+        if gate.better:
+            return gate.better == "higher"
+        if self.metric.either_way and (gate.min is None) != (gate.max is None):
+            return gate.max is None
+        return self.metric.higher_is_better
+
+    @property
+    def score_key(self) -> str:
+        """Its name in predictions.jsonl, which gates that score alike share."""
+        is_plain = (
+            not self.judging and not _options(self.gate) and self.higher_is_better == self.metric.higher_is_better
+        )
+        return self.gate.metric if is_plain else f"{self.gate.metric}/{self.name}"
+
+    @property
+    def acceptable(self) -> tuple[float, float]:
+        """The closed range that passes."""
+        gate = self.gate
+        if gate.max_gap is not None:
+            return -math.inf, gate.max_gap
+        if gate.vs is None:
+            return -math.inf if gate.min is None else gate.min, math.inf if gate.max is None else gate.max
+        least_gain = math.ulp(0) if gate.margin is None else -gate.margin  # a tie is not better
+        return (least_gain, math.inf) if self.higher_is_better else (-math.inf, -least_gain)
+
+    @property
+    def requirement(self) -> str:
+        gate, by = self.gate, " / ".join(self.gate.by)
+        if gate.max_gap is not None:
+            return f"a gap by {by} of at most {gate.max_gap:g}"
+        limits = (("at least", gate.min), ("at most", gate.max))
+        words = ", ".join(f"{words} {limit:g}" for words, limit in limits if limit is not None)
+        if gate.vs:
+            words = f"better than {gate.vs}" if gate.margin is None else f"within {gate.margin:g} of {gate.vs}"
+        return (f"p{gate.percentile:g} " if gate.percentile else "") + words + (f" for every {by}" if by else "")
+
+    def forced_mark(self, outcome: Outcome) -> Mark | None:
+        """The mark of an answer that is missing or cut off, where its text doesn't matter."""
+        answers = [turn.prediction for turn in self.turns(outcome) if turn.prediction]
+        if error := next((answer.error for answer in answers if answer.error), None):
+            return Mark(None, (f"no answer: {error}",))
+        if self.is_cut_off(outcome) and self.higher_is_better and math.isfinite(self.metric.bounds[0]):
+            return Mark(self.metric.bounds[0], ("cut off at the token limit",))
+        return None
+
+    def is_cut_off(self, outcome: Outcome) -> bool:
+        return any(t.prediction and not t.prediction.stopped and not t.prediction.error for t in self.turns(outcome))
+
+    def turns(self, outcome: Outcome) -> list[Outcome]:
+        """Those whose answers the metric reads."""
+        return {"answer": [outcome], "turns": [*outcome.earlier_turns, outcome]}.get(self.metric.needs, [])
+
+    def score(self, outcome: Outcome) -> Mark:
+        """Raises Unfit. Not for judged metrics."""
+        try:
+            given = self.metric.score(outcome, self.setting) if self.metric.setup else self.metric.score(outcome)
+        except (Unfit, RetortError):
+            raise
+        except Exception as error:
+            if not source_file(self.metric):
+                raise
             raise InputError(
-                f"eval.gates.{name}: no sample can show that a model is always right. "
-                "If these rows are the requirement itself, add interval: false."
+                f"{self.gate.metric} failed on {outcome.example.id}: {type(error).__name__}: {first_line(error)}"
+            ) from error
+        value, reasons = (given.value, given.reasons) if isinstance(given, Score) else (given, ())
+        if value is None:
+            return Mark(None, reasons or ("the metric gave no score",))
+        self._refuse_impossible(value, outcome)
+        return Mark(float(value), (reasons,) if isinstance(reasons, str) else tuple(reasons))
+
+    def _refuse_impossible(self, value: Any, outcome: Outcome) -> None:
+        (least, most), what = self.metric.bounds, f"{self.gate.metric} gave {outcome.example.id}"
+        if not isinstance(value, Real | np.bool_):
+            raise InputError(f"{what} a {type(value).__name__}. A score is a number, a bool or None.")
+        number = float(value)
+        if math.isfinite(number) and (not least <= number <= most or (self.metric.binary and number not in (0, 1))):
+            allowed = "0 or 1" if self.metric.binary else f"from {least:g} to {most:g}"
+            raise InputError(
+                f"{what} the score {number:g}, not {allowed}. Declare its range: @metric(bounds=(LOW, HIGH))."
             )
-        if not metric.higher_is_better and gate.min is not None and gate.max is None:
-            raise InputError(f"eval.gates.{name}: a lower {gate.metric} is better, so give max, not min.")
-    return gates
 
 
-def judge(gate: Gate, outcomes: Sequence[Outcome], base_outcomes: Sequence[Outcome]) -> GateResult:
-    metric = METRICS[gate.metric]
-    scores = _finite(map(metric.score, outcomes))
-    base_scores = _finite(map(metric.score, base_outcomes)) if gate.vs else scores
-    if not scores or len(scores) < len(outcomes) or len(base_scores) < len(outcomes):
-        return GateResult("fail", gate.metric, "a finite score on every row", min(len(scores), len(base_scores)))
-    if gate.vs:
-        estimate = (intervals.share_difference if metric.binary else intervals.mean_difference)(scores, base_scores)
-    else:
-        estimate = (intervals.share if metric.binary else intervals.mean)(scores)
-    if not gate.interval:
-        estimate = Estimate(estimate.value, estimate.value, estimate.value)
-    return GateResult(
-        verdict=_verdict(estimate, *_acceptable(gate)),
-        metric=gate.metric,
-        requirement=_requirement(gate),
-        n=len(scores),
-        value=estimate.value,
-        low=estimate.low if math.isfinite(estimate.low) else None,
-        high=estimate.high if math.isfinite(estimate.high) else None,
-        model=sum(scores) / len(scores),
-        base=sum(base_scores) / len(scores) if gate.vs else None,
-    )
+def named_gates(config: Config) -> list[NamedGate]:
+    """The gates that the config names, or the sanity check."""
+    named = []
+    for name, gate in (_given(config) or SANITY_CHECK).items():
+        metric = find_metric(f"eval.gates.{name}.metric", gate.metric)
+        with about_gate(name):
+            if stray := [option for option in _options(gate) if option not in metric.options]:
+                raise InputError(f"{gate.metric} takes no {stray[0]}.")
+            named.append(NamedGate(name, gate, metric, metric.setup(gate, config) if metric.setup else None))
+            _refuse_hopeless(named[-1], config)
+    return named
 
 
-def overall(results: Iterable[GateResult]) -> Verdict:
-    verdicts = {result.verdict for result in results}
-    return "pass" if verdicts == {"pass"} else "fail" if "fail" in verdicts else "inconclusive"
+def is_sanity_check(config: Config) -> bool:
+    return not _given(config)
 
 
-def _finite(scores: Iterable[float | None]) -> list[float]:
-    return [score for score in scores if score is not None and math.isfinite(score)]
+@contextmanager
+def about_gate(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"eval.gates.{name}: {error}") from error
 
 
-def _acceptable(gate: Gate) -> tuple[float, float]:
-    """The closed range that passes."""
-    if gate.vs is None:
-        return -math.inf if gate.min is None else gate.min, math.inf if gate.max is None else gate.max
-    least_gain = math.ulp(0) if gate.margin is None else -gate.margin  # a tie is not better
-    return (least_gain, math.inf) if METRICS[gate.metric].higher_is_better else (-math.inf, -least_gain)
+def _given(config: Config) -> dict[str, Gate]:
+    return {name: gate for name, gate in config.eval.gates.items() if gate is not None}
 
 
-def _verdict(estimate: Estimate, least: float, most: float) -> Verdict:
-    if least <= estimate.low and estimate.high <= most:
-        return "pass"
-    return "fail" if estimate.high < least or estimate.low > most else "inconclusive"
+def _options(gate: Gate) -> list[str]:
+    return [
+        field.name for field in fields(gate) if field.name in OPTIONS and getattr(gate, field.name) != field.default
+    ]
 
 
-def _requirement(gate: Gate) -> str:
-    if gate.vs:
-        return f"better than {gate.vs}" if gate.margin is None else f"within {gate.margin:g} of {gate.vs}"
-    limits = (("at least", gate.min), ("at most", gate.max))
-    return ", ".join(f"{words} {limit:g}" for words, limit in limits if limit is not None)
+def _refuse_hopeless(named: NamedGate, config: Config) -> None:
+    gate, metric, (least, most) = named.gate, named.metric, named.metric.bounds
+    outside = [limit for limit in (gate.min, gate.max) if limit is not None and not least <= limit <= most]
+    if outside or max(gate.margin or 0, gate.max_gap or 0) > most - least:
+        hint = ", so write 0.85 for 85%" * (metric.bounds == (0, 1))
+        hint += ". If it doesn't, declare its range with @metric(bounds=(LOW, HIGH))" * (gate.metric not in METRICS)
+        raise InputError(f"{gate.metric} runs from {least:g} to {most:g}{hint}.")
+    if gate.interval and not gate.percentile and (gate.min == most or gate.max == least or gate.max_gap == 0):
+        raise InputError(
+            "no sample can show that a model is always right. "
+            "If these rows are the requirement itself, add interval: false."
+        )
+    if not named.higher_is_better and gate.min is not None and gate.max is None:
+        raise InputError(f"a lower {gate.metric} is better, so give max, not min.")
+    if gate.percentile and metric.binary:
+        raise InputError(f"{gate.metric} is 0 or 1 on each row, so it has no useful percentile.")
+    if (judging := named.judging) and not (gate.judges or config.eval.judges):
+        raise InputError(f"{gate.metric} needs a judge model. Name one with eval.judges=[MODEL].")
+    if judging and judging.question.pairwise and not gate.vs:
+        raise InputError("preference compares two models' answers, so it takes vs, as in vs: base.")

@@ -1,14 +1,21 @@
-"""95% intervals that stay sound for few rows and for ties."""
+"""Intervals that stay sound for few rows, for ties, and for rows that are twins. docs/gates.md gives the methods."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations
 
 import numpy as np
-from scipy import optimize, stats
+from numpy.typing import NDArray
+from scipy import optimize, special
 
-CONFIDENCE = 0.95
-_Z = float(stats.norm.ppf((1 + CONFIDENCE) / 2))
+MISS = 0.025  # on each side, so 95% in all
+# With no known worst score, one is imagined this many times as far from the mean as the worst that was seen.
+UNSEEN_TAIL = 1.5
+
+Scores = NDArray[np.float64]
+Bounds = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -18,30 +25,77 @@ class Estimate:
     high: float
 
 
-def mean(scores: Sequence[float]) -> Estimate:
-    """Student's t."""
-    value = float(np.mean(scores))
-    if len(scores) < 2:
-        return Estimate(value, -math.inf, math.inf)
-    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(scores) - 1) * stats.sem(scores))
-    return Estimate(value, value - half, value + half)
+@dataclass(frozen=True)
+class Sample:
+    """One score a row, or with `paired` the difference of two. Rows with the same group number are twins."""
+
+    scores: Scores
+    groups: NDArray[np.int64]
+    bounds: Bounds  # of what `scores` could hold
+    binary: bool = False  # each model scores 0 or 1
+    paired: bool = False
+    percentile: float | None = None
+    surprise: float = 0  # with no known worst score, the imagined one is at least this far from the mean
+
+    def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate:
+        """With `scale`, as if there were that many times the rows, scoring the same."""
+        n, scores = scale * self.effective_rows, self.scores
+        if self.percentile:
+            return _percentile(scores, self.percentile / 100, n, miss)
+        value = float(scores.mean())
+        if self.binary and self.paired:
+            return Estimate(value, *_tango(n * np.mean(scores > 0), n * np.mean(scores < 0), n, miss))
+        if self.binary:
+            return Estimate(value, *_wilson(value, n, miss))
+        least, most = self.bounds
+        low = _lower_bound(scores, (least, most), self.surprise, n, miss)
+        return Estimate(value, low, -_lower_bound(-scores, (-most, -least), self.surprise, n, miss))
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """Between the number of rows, if twins score independently, and about that of groups, if they score alike."""
+        scores, span = self.scores, self.bounds[1] - self.bounds[0]
+        if self.percentile:
+            scores, span = (scores <= _quantile(scores, self.percentile / 100)).astype(float), 1
+        labels = np.unique(self.groups, return_inverse=True)[1]
+        sizes, n = np.bincount(labels), len(scores)
+        usual_size = float(np.sum(sizes**2) / n)
+        if len(sizes) == 1 or usual_size == 1:
+            return n / usual_size
+        residuals = scores - scores.mean()
+        between = np.sum(np.bincount(labels, residuals) ** 2) * len(sizes) / (len(sizes) - 1)
+        within = np.sum(residuals**2) * n / (n - 1)
+        # Imagine one more large group, all far off: until the scores show otherwise, twins count as one row.
+        imagined = span**2 if math.isfinite(span) else 4 * scores.var() or 1
+        large = float(np.sum(sizes**3.0) / np.sum(sizes**2))
+        effect = (between + imagined * large**2) / (within + imagined * large)
+        effect *= (special.stdtrit(max(1, n / usual_size - 1), MISS) / special.stdtrit(n - 1, MISS)) ** 2
+        return float(n / np.clip(effect, 1, usual_size))
 
 
-def mean_difference(scores: Sequence[float], others: Sequence[float]) -> Estimate:
-    return mean([score - other for score, other in zip(scores, others, strict=True)])
+def gap(samples: Sequence[Sample], scale: float = 1) -> Estimate:
+    """The best group's mean less the worst's, from Newcombe's interval for each pair.
+
+    To be under a limit every pair must be, so the upper end needs no correction. Any one pair could be over it by
+    chance, so the lower end has Bonferroni's.
+    """
+    plain = [sample.estimate(scale=scale) for sample in samples]
+    strict = [sample.estimate(MISS / math.perm(len(samples), 2), scale) for sample in samples]
+    high = max(a.value - b.value + math.hypot(a.high - a.value, b.value - b.low) for a, b in permutations(plain, 2))
+    low = max(a.value - b.value - math.hypot(a.value - a.low, b.high - b.value) for a, b in permutations(strict, 2))
+    values = [estimate.value for estimate in plain]
+    return Estimate(max(values) - min(values), max(low, 0), high)
 
 
-def share(scores: Sequence[float]) -> Estimate:
-    """Wilson's score interval, for scores of 0 or 1."""
-    low, high = stats.binomtest(round(sum(scores)), len(scores)).proportion_ci(CONFIDENCE, method="wilson")
-    return Estimate(sum(scores) / len(scores), float(low), float(high))
+def _wilson(share: float, n: float, miss: float) -> Bounds:
+    z = -float(special.ndtri(miss))
+    centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
+    low, high = ((centre + side * half) / (1 + z * z / n) for side in (-1, 1))
+    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
 
 
-def share_difference(scores: Sequence[float], others: Sequence[float]) -> Estimate:
-    """Tango's score interval for paired scores of 0 or 1. Unlike a bootstrap's, it has width when every row ties."""
-    n = len(scores)
-    wins = sum(score > other for score, other in zip(scores, others, strict=True))
-    losses = sum(score < other for score, other in zip(scores, others, strict=True))
+def _tango(wins: float, losses: float, n: float, miss: float) -> Bounds:
+    """The score interval for paired scores of 0 or 1. Unlike a bootstrap's, it has width when every row ties."""
 
     def statistic(difference: float) -> float:
         # The likeliest share of losses, given the difference, is the root of a quadratic.
@@ -49,9 +103,44 @@ def share_difference(scores: Sequence[float], others: Sequence[float]) -> Estima
         c = -losses * difference * (1 - difference)
         loss_share = (math.sqrt(max(b * b - 8 * n * c, 0)) - b) / (4 * n)
         variance = n * (2 * loss_share + difference * (1 - difference))
-        return (wins - losses - n * difference) / math.sqrt(max(variance, 1e-30))
+        return (wins - losses - n * difference) / math.sqrt(max(variance, 1e-20))
 
-    value = (wins - losses) / n
-    low = -1.0 if losses == n else optimize.brentq(lambda d: statistic(d) - _Z, -1, value)
-    high = 1.0 if wins == n else optimize.brentq(lambda d: statistic(d) + _Z, value, 1)
-    return Estimate(value, float(low), float(high))
+    z, value = -float(special.ndtri(miss)), (wins - losses) / n
+    low = -1.0 if losses == n else optimize.brentq(lambda d: statistic(d) - z, -1, value)
+    high = 1.0 if wins == n else optimize.brentq(lambda d: statistic(d) + z, value, 1)
+    return float(low), float(high)
+
+
+def _lower_bound(scores: Scores, bounds: Bounds, surprise: float, n: float, miss: float) -> float:
+    (least, most), mean = bounds, float(scores.mean())
+    if math.isfinite(least) and math.isfinite(most):
+        return _gaffke(scores, least, n, miss)
+    if n < 2:
+        return least
+    student = mean + float(special.stdtrit(n - 1, miss) * scores.std(ddof=1)) / math.sqrt(n)
+    imagined = max(least, mean - max(surprise, UNSEEN_TAIL * (mean - float(scores.min()))))
+    return max(least, min(student, _gaffke(scores, imagined, n, miss)))
+
+
+def _gaffke(scores: Scores, worst: float, n: float, miss: float) -> float:
+    """A Bayesian bootstrap with one more row at the worst score, by the beta law of the same mean and variance."""
+    span = float(scores.max()) - worst
+    if span <= 0:
+        return worst
+    unit = (scores - worst) / span
+    mean, square = (n * float(np.mean(unit**power)) / (n + 1) for power in (1, 2))
+    size = mean * (1 - mean) * (n + 2) / (square - mean * mean) - 1
+    return worst + span * float(special.betaincinv(mean * size, (1 - mean) * size, miss))
+
+
+def _percentile(scores: Scores, level: float, n: float, miss: float) -> Estimate:
+    """Order statistics, which hold for any distribution. Too few rows leave an end open."""
+    rows = max(1, round(n))
+    lowest, highest = (math.ceil(special.bdtrik(chance, rows, level)) for chance in (miss, 1 - miss))
+    low = _quantile(scores, lowest / rows) if (1 - level) ** rows <= miss else -math.inf
+    high = _quantile(scores, (highest + 1) / rows) if level**rows <= miss else math.inf
+    return Estimate(_quantile(scores, level), low, high)
+
+
+def _quantile(scores: Scores, level: float) -> float:
+    return float(np.quantile(scores, np.clip(level - 1e-12, 0, 1), method="inverted_cdf"))

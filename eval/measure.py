@@ -1,55 +1,136 @@
-"""Running one model over the test rows, once, however many gates ask."""
+"""Running one model over the gates' rows. It answers each prompt once, however many gates and files hold it."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from peft import PeftModel
-from transformers import PreTrainedModel
+import numpy as np
+from numpy.typing import NDArray
 
-from data_prep.prepared import Part
-from eval.metrics import Need, Outcome
+from eval.metrics.definition import Need, Outcome
+from eval.results import Cost
+from eval.rows import Rows
 from retort.config import Config
 from retort.console import progress
-from retort.device import Device
 from retort.encoding import Encoder
-from retort.fast_path import checked_runner
-from retort.generation import Generator, LocalGenerator
-from retort.memory import plan_memory
+from retort.example import Example
+from retort.files import digest
+from retort.generation import Generator, TokenGenerator
+from retort.models import Model
+from retort.replies import Prediction, ReplyReader, calls_of, split_reasoning
 
 SPARE_TOKENS = 16
+ROOMY_TOKENS = {"tuned": 256, "other": 1024}
+RECALL_TOKENS = 32
 
 
-def measure(
-    label: str,
-    model: PreTrainedModel | PeftModel,
-    rows: Part,
-    needs: Collection[Need],
-    encoder: Encoder,
-    device: Device,
-    config: Config,
-) -> list[Outcome]:
-    model.requires_grad_(False)
-    encoded = list(rows.encoded)
-    limit = config.eval.max_new_tokens or max(row.supervised_tokens for row in encoded) + SPARE_TOKENS
-    runner = checked_runner(model, device, encoded, fast=config.train.fast_path, new_tokens=limit)
-    longest = max(rows.lengths)
-    pack_tokens = plan_memory(runner.causal_lm, device, longest, config.train.pack_tokens).pack_tokens
-    outcomes = [Outcome(encoder.reference(example)) for example in rows.examples]
-    if "loss" in needs:
-        with progress(label, len(rows)) as advance:
-            for index, loss in runner.example_losses(encoded, pack_tokens):
-                outcomes[index].loss = loss
-                advance(1, "scoring")
-    if "answer" in needs:
-        _answer(label, LocalGenerator(runner, encoder, pack_tokens), rows, limit, outcomes)
-    return outcomes
+@dataclass(frozen=True)
+class Measurement:
+    outcomes: dict[Rows, list[Outcome]]
+    cost: Cost | None
 
 
-def _answer(label: str, generator: Generator, rows: Part, limit: int, outcomes: list[Outcome]) -> None:
-    by_id = {example.id: outcome for example, outcome in zip(rows.examples, outcomes, strict=True)}
-    started, tokens = time.monotonic(), 0
-    with progress(label, len(rows)) as advance:
-        for prediction in generator.generate(list(rows.examples), limit):
-            by_id[prediction.id].prediction = prediction
-            tokens += prediction.tokens
-            advance(1, f"answering  {tokens / (time.monotonic() - started):,.0f} tokens/s")
+def measure(label: str, model: Model, asks: Mapping[Rows, set[Need]], limit: int, config: Config) -> Measurement:
+    reader = ReplyReader(model.encoder) if model.encoder else None
+    outcomes = {
+        rows: [blank_outcome(example, reader, "turns" in needs) for example in rows.examples]
+        for rows, needs in asks.items()
+    }
+    answered = [rows for rows, needs in asks.items() if needs & {"answer", "turns"}]
+    turns = [turn.example for rows in answered for row in outcomes[rows] for turn in (*row.earlier_turns, row)]
+    cost = None
+    with model.load([example for rows in asks for example in rows.examples], limit, config) as generator:
+        if turns:
+            answers, cost = _answers(label, generator, turns, limit)
+            outcomes |= {rows: [_with_answers(row, answers) for row in outcomes[rows]] for rows in answered}
+        for rows, needs in asks.items():
+            if needs & {"loss", "recall"}:
+                assert isinstance(generator, TokenGenerator) and model.encoder  # the plan has refused any other
+                if "loss" in needs:
+                    outcomes[rows] = _with_losses(label, generator, model.encoder, outcomes[rows])
+                if "recall" in needs:
+                    outcomes[rows] = _with_recall(label, generator, model.encoder, outcomes[rows])
+    return Measurement(outcomes, cost)
+
+
+def blank_outcome(example: Example, reader: ReplyReader | None, with_turns: bool = False) -> Outcome:
+    """What is known before the model is asked."""
+    plain = split_reasoning(example.answer["content"])[1], calls_of(example.answer)
+    earlier = tuple(blank_outcome(turn, reader) for turn in example.turns()[:-1]) if with_turns else ()
+    return Outcome(example, *(reader.expected(example) if reader else plain), earlier_turns=earlier)
+
+
+def token_limit(encoder: Encoder | None, examples: Iterable[Example], *, tight: bool, tuned: bool) -> int:
+    """Room for the longest answer. `tight` is for where a longer one would be wrong whatever it said."""
+    answered = [turn for example in examples for turn in example.turns() if turn.has_answer]
+    if encoder:
+        lengths = [int(np.count_nonzero(encoder.encode_last_turn(turn).weights)) for turn in answered]
+    else:
+        lengths = [len(str(turn.answer).encode()) // 3 for turn in answered]
+    longest = max(lengths, default=0)
+    return (
+        longest + SPARE_TOKENS if tight else max(2 * longest, ROOMY_TOKENS["tuned" if tuned and longest else "other"])
+    )
+
+
+def _prompt_key(example: Example) -> str:
+    return digest([example.prompt, example.tools])
+
+
+def _answers(
+    label: str, generator: Generator, examples: Sequence[Example], limit: int
+) -> tuple[dict[str, Prediction], Cost | None]:
+    distinct = {_prompt_key(example): example for example in examples}
+    answers: dict[str, Prediction] = {}
+    started, total = time.perf_counter(), 0
+    with progress(label, len(distinct)) as advance:
+        for prediction in generator.generate([replace(example, id=key) for key, example in distinct.items()], limit):
+            answers[prediction.id] = prediction
+            total += prediction.tokens or 0
+            speed = total / (time.perf_counter() - started)
+            advance(1, f"answering  {speed:,.0f} tokens/s")
+    if not (lengths := [answer.tokens for answer in answers.values() if answer.tokens is not None]):
+        return answers, None
+    p50, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist()
+    cut_off = sum(not answer.stopped and not answer.error for answer in answers.values())
+    return answers, Cost(len(lengths), cut_off, p50, p95, p99, speed)
+
+
+def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcome:
+    earlier = tuple(_with_answers(turn, answers) for turn in outcome.earlier_turns)
+    return replace(outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier)
+
+
+def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:
+    owned = [
+        (at, t)
+        for at, row in enumerate(outcomes)
+        if row.example.has_answer
+        for t in encoder.encode(row.example).threads
+    ]
+    losses: dict[int, list[NDArray[np.float32]]] = {}
+    with progress(label, len(owned)) as advance:
+        for index, part in generator.token_losses([thread for _, thread in owned]):
+            losses.setdefault(owned[index][0], []).append(part)
+            advance(1, "scoring")
+    return [
+        replace(row, loss=float(np.concatenate(losses[at]).mean())) if at in losses else row
+        for at, row in enumerate(outcomes)
+    ]
+
+
+def _with_recall(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:
+    """Given the prompt and the start of the answer, does the model write the next tokens exactly?"""
+    prompts, sequels = [], []
+    for outcome in outcomes:
+        thread = encoder.encode_last_turn(outcome.example)
+        answer = np.flatnonzero(thread.weights)
+        start = answer[0] + min(len(answer) // 2, RECALL_TOKENS)
+        prompts.append(thread.ids[:start])
+        sequels.append(thread.ids[start:][:RECALL_TOKENS].tolist())
+    recalled = {}
+    with progress(label, len(prompts)) as advance:
+        for index, ids in generator.continue_prompts(prompts, RECALL_TOKENS):
+            recalled[index] = ids[: len(sequels[index])] == sequels[index]
+            advance(1, "probing recall")
+    return [replace(outcome, recalled=recalled[at]) for at, outcome in enumerate(outcomes)]

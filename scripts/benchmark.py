@@ -137,13 +137,14 @@ def measure(options: argparse.Namespace, contender: str) -> Result:
     stock = Runner(model, device, fast=False, autocast=True)
 
     def held_out_loss() -> float:
-        return fmean(loss for _, loss in stock.example_losses(held_out, options.max_length))
+        threads = [thread for example in held_out for thread in example.threads]
+        return fmean(losses.mean() for _, losses in stock.token_losses(threads, options.max_length))
 
     before = held_out_loss()
     with tempfile.TemporaryDirectory() as folder:
         if contender == "retort":
             runner = checked_runner(model, device, held_out, autocast=True)
-            plan = plan_memory(runner.causal_lm, device, max(row.length for row in rows), "auto")
+            plan = plan_memory(runner.causal_lm, device, rows, "auto")
             trainer = StepTrainer(
                 runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Checkpoints(Path(folder))
             )

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ["WANDB_MODE"] = "disabled"
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -10,9 +11,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from retort import served
 from retort.base_model import BaseModel
 from retort.config import ModelConfig
 from tests import tiny
+from train.__main__ import main as train
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -23,16 +26,32 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("chromium") and not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver on the PATH")
+    if item.get_closest_marker("llama_cpp") and not os.environ.get("LLAMA_CPP"):
+        pytest.skip("needs llama.cpp: set LLAMA_CPP to a built checkout")
 
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    monkeypatch.setattr(served, "RETRIES", 1)
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def finished_run(model_folder, tmp_path_factory):
+    """A LoRA run that has learned the colours. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("finished")
+    rows = tiny.write_rows(folder / "rows.jsonl", tiny.colour_rows(200))
+    job = [f"model.name={model_folder}", f"data.path={rows}", "train.max_steps=120", "train.learning_rate=3e-3"]
+    assert train([*job, "device=cpu", f"out={folder}/run", "eval.gates.accurate={metric:exact_match,min:0.7}"]) == 0
+    return folder / "run"
 
 
 @pytest.fixture(scope="session")

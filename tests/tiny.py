@@ -95,6 +95,25 @@ def _trained(special, sentencepiece):
     return backend.to_str()
 
 
+def sentencepiece_llama(folder):
+    """With a tokenizer of Llama 2's kind, which llama.cpp can convert."""
+    import sentencepiece
+
+    Path(folder).mkdir()
+    sentencepiece.SentencePieceTrainer.train(
+        input=str(bundled.locate("bundled:support_answers.jsonl")),
+        model_prefix=f"{folder}/tokenizer",
+        vocab_size=VOCABULARY,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    words = transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
+    return save(Path(folder), words=words, bos_token_id=1, eos_token_id=2)
+
+
 def save(folder, kind="llama", words=None, **changes):
     if words is None:
         words = tokenizer()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from retort.cli import run_command
 from retort.config import Config
 from retort.errors import Exit
+from train import chat
 
 
 def _job(config: Config) -> Exit:
@@ -13,7 +14,11 @@ def _job(config: Config) -> Exit:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_command("train", "From a data file to a tuned, gated model.", _job, arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments[:1]) == ["chat"]:
+        return chat.main(arguments[1:])
+    purpose = "From a data file to a tuned, gated model. To try a finished one: retort chat RUN"
+    return run_command("train", purpose, _job, arguments)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Full, LoRA and QLoRA: which weights are trained. Those are always held in fp32."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel, set_seed
@@ -19,7 +22,7 @@ def load_for_training(base: BaseModel, method: MethodConfig, device: Device, see
     if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
         say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
     set_seed(seed)
-    return with_adapters(model, method, base.commit)
+    return with_adapters(model, method, base.commit, base.new_token_ids)
 
 
 def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
@@ -28,16 +31,20 @@ def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
     total = skeleton.num_parameters()
     with torch.device("meta"):
         model = with_adapters(skeleton, method)
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad), total
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    if method.name != "full":  # PEFT can't adapt single tokens of weightless embeddings
+        trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in _token_tables(skeleton))
+    return trained, total
 
 
 def with_adapters(
-    model: PreTrainedModel, method: MethodConfig, commit: str | None = None
+    model: PreTrainedModel, method: MethodConfig, commit: str | None = None, new_tokens: Sequence[int] = ()
 ) -> PreTrainedModel | PeftModel:
     if method.name == "full":
         return model
     modules = dict(model.named_modules())
     layers = sorted({name.rpartition(".")[2] for name, module in modules.items() if _is_adaptable(module, model)})
+    tables = [name for name, module in modules.items() if module in _token_tables(model)]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=method.rank,
@@ -46,6 +53,7 @@ def with_adapters(
         target_modules="all-linear" if method.targets == ("all-linear",) else list(method.targets),
         use_rslora=method.rslora,
         use_dora=method.dora,
+        trainable_token_indices={name: list(new_tokens) for name in tables} if new_tokens else None,
     )
     try:
         adapted = get_peft_model(model, config, revision=commit)
@@ -57,6 +65,11 @@ def with_adapters(
         if not matched or not all(_is_adaptable(module, model) for module in matched):
             raise InputError(f"method.targets: {target} is not a layer that LoRA can adapt. {suggest(target, layers)}")
     return adapted
+
+
+def _token_tables(model: PreTrainedModel) -> list[Any]:
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
 
 
 def _is_adaptable(module: torch.nn.Module, model: PreTrainedModel) -> bool:

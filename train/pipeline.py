@@ -1,64 +1,75 @@
-"""The whole job: prepare, train, gate. A stage that has finished is not run again."""
+"""The whole job: prepare, train, gate, export. A stage that has finished is not run again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
-
-import torch
 
 from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
-from eval.gates import named_gates
-from eval.stage import Report, run_gates
+from eval.evaluation import Evaluation
+from eval.gates import BASE, named_gates
+from eval.plan import Candidate, Planner
+from eval.results import Results
+from eval.rows import TEST, Rows
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
-from retort.device import Device, release_memory, why_no_gpu
-from retort.errors import Exit, InputError, RunError, Stopped
-from retort.files import read_json, read_jsonl
+from retort.device import Device, explaining_exhaustion, release_memory, why_no_gpu
+from retort.errors import Exit, InputError
+from retort.files import read_jsonl
+from retort.models import LocalModel
+from retort.provenance import Provenance
 from retort.run_folder import RunFolder
-from retort.tracking import Tracker
-from train import summary
-from train.history import History
+from retort.stored_run import StoredRun
+from retort.tracking import Tracker, tracking
+from train.export import stage as export
 from train.methods import count_parameters
 from train.plan import show_plan
 from train.stage import tune
+from train.summary import Ending
 
 LARGEST_ON_CPU = 1_000_000_000
 
 
 def run(config: Config) -> Exit:
-    named_gates(config.eval)
+    gates = named_gates(config)
+    export.check_tools(config)
     base = BaseModel.resolve(config.model)
     trained, total = count_parameters(base, config.method)
-    device = None if config.dry_run else _device(config, total)
+    device = Device.choose() if config.dry_run else _device(config, total)
     folder = RunFolder.locate(config, base)
     data = prepare(config.data, base, config.seed, folder.data)
+    model = LocalModel("the model", base, device, folder.model, config.method.name == "qlora", StoredRun(folder.path))
+    evaluation = Evaluation(config, Planner(config, device, _candidate(model, data, config)).plan(gates))
     show_plan(config, data, trained, total)
-    if device is None:
+    if config.dry_run:
         show_examples(data.train, base.encoder)
         say("dry run", f"Nothing was written. The run would go to {folder.path}")
         return Exit.DONE
 
     say("device", device.describe())
     folder.refuse_other_precision(device)
+    if not folder.model.exists():
+        evaluation.check_models()
     with folder.open(config):
         folder.record_precision(device)
         data.store(folder.data)
-        with _tracking(config, folder) as tracker, _explaining_exhaustion():
+        with tracking(config, folder) as tracker, explaining_exhaustion():
             tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
             if not folder.model.exists():
                 tune(config, base, device, data, folder, tracker)
                 release_memory()
-            report = run_gates(config, base, device, data.test, folder)
-            history = History.read(folder.metrics)
-            _track_verdict(tracker, report, history, data, folder, config.wandb.samples)
-        code = summary.loading_code(config, base, device, folder.model)
-        summary.write_model_card(config, base, report, history, folder.model, code)
-        exit_code = Exit.DONE if report.verdict == "pass" else Exit.NOT_PASSED
-        folder.record_status(report.verdict, exit_code)
-    summary.show_verdict(report, history, folder.path, code)
+            Provenance.of(base, nf4=model.nf4).write(folder.model)
+            ending = Ending(config, model, folder, _gate(evaluation, model, folder))
+            ending.write()  # an export that breaks still leaves the report
+            if ending.verdict != "pass":
+                export.withdraw(folder)
+            elif exports := export.Exporter(config, model, data, evaluation, folder).run():
+                ending = replace(ending, exports=exports)
+                ending.write()
+            _track_ending(tracker, ending, data)
+        exit_code = folder.record_verdict(ending.verdict)
+    ending.show()
     return exit_code
 
 
@@ -72,38 +83,26 @@ def _device(config: Config, parameters: int) -> Device:
     return device
 
 
-@contextmanager
-def _tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
-    tracker = Tracker()
-    tracker.start(config, folder.path, read_json(folder.manifest)["id"])
-    try:
-        yield tracker
-    except BaseException as error:
-        tracker.summarize({"verdict": "stopped" if isinstance(error, Stopped | KeyboardInterrupt) else "broke"})
-        tracker.finish(broke=True)
-        raise
-    tracker.finish(broke=False)
+def _candidate(model: LocalModel, data: Prepared, config: Config) -> Candidate:
+    test = Rows(TEST, list(data.test.examples), data.report.get("answer_columns", ()), config.data.keep_together)
+    known = {BASE: replace(model, name=BASE, tuned=None, run=None)}
+    return Candidate(model, test, known.get, lambda: data.train.examples, test_is_unseen=True)
 
 
-def _track_verdict(
-    tracker: Tracker, report: Report, history: History, data: Prepared, folder: RunFolder, samples: int
-) -> None:
+def _gate(evaluation: Evaluation, model: LocalModel, folder: RunFolder) -> Results:
+    fingerprint = evaluation.fingerprint(model)
+    if (stored := Results.stored(folder.eval, fingerprint)) and stored.is_complete:
+        return stored
+    folder.forget_verdict()
+    return evaluation.run(replace(model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
+
+
+def _track_ending(tracker: Tracker, ending: Ending, data: Prepared) -> None:
     rows = {f"data/{name}_rows": len(part) for name, part in data.parts.items()}
-    tracker.summarize(summary.figures(report, history) | rows | {"data/rejected_rows": len(data.rejected)})
-    shown = islice(zip(data.test.examples, read_jsonl(folder.eval / "predictions.jsonl"), strict=True), samples)
+    tracker.summarize(ending.figures() | rows | {"data/rejected_rows": len(data.rejected)})
+    tested = (row for row in read_jsonl(ending.folder.eval / "predictions.jsonl") if row["data"] == TEST)
     table = [
-        {"prompt": example.prompt[-1]["content"], "reference": row["reference"], "answer": row.get("prediction")}
-        for example, row in shown
+        {"prompt": row["prompt"], "reference": row["reference"], "answer": row.get("prediction")}
+        for row in islice(tested, ending.config.wandb.samples)
     ]
     tracker.log_table("samples/test", table)
-
-
-@contextmanager
-def _explaining_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            "The GPU ran out of memory. Lower train.pack_tokens (the run then resumes) or data.max_length, "
-            "or use method=qlora."
-        ) from error

@@ -54,7 +54,7 @@ def tune(config: Config, base: BaseModel, device: Device, data: Prepared, folder
 def _ready(config: Config, base: BaseModel, device: Device, examples: Sequence[Encoded]) -> tuple[Runner, int]:
     model = load_for_training(base, config.method, device, config.seed)
     runner = checked_runner(model, device, examples, fast=config.train.fast_path, autocast=True)
-    plan = plan_memory(runner.causal_lm, device, max(row.length for row in examples), config.train.pack_tokens)
+    plan = plan_memory(runner.causal_lm, device, examples, config.train.pack_tokens)
     checkpoint_layers(runner.causal_lm, plan.checkpointed_layers)
     if runner.fast:
         say("speed", f"Fast path, matching the stock forward pass; Packs of up to {plan.pack_tokens:,} tokens")
@@ -87,7 +87,8 @@ def _validation(
     rows = sorted(examples, key=lambda row: digest(row.threads[0].ids.tolist()))[: config.validation_rows]
 
     def loss() -> float:
-        total = sum(mean * rows[index].supervised_tokens for index, mean in runner.example_losses(rows, pack_tokens))
+        threads = [thread for row in rows for thread in row.threads]
+        total = sum(float(losses.sum()) for _, losses in runner.token_losses(threads, pack_tokens))
         return total / sum(row.supervised_tokens for row in rows)
 
     spaced = max(len(steps) / VALIDATIONS_PER_RUN, TRAINED_PER_VALIDATED_ROW * len(rows) / config.batch_size)

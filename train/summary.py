@@ -1,128 +1,112 @@
-"""How a run ends: the closing table, the model card, and the same figures for W&B."""
+"""How a run ends: the same figures in the terminal, the report, the model card and W&B."""
 
-import re
-from pathlib import Path
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import yaml
-from rich import box
 from rich.syntax import Syntax
-from rich.table import Table
-from rich.text import Text
 
-from eval.gates import GateResult
-from eval.stage import Report
-from retort.base_model import BaseModel
+from eval import display
+from eval.display import markdown
+from eval.report import write_report
+from eval.results import Results, Verdict, overall
 from retort.config import Config
-from retort.console import console, printable, say
-from retort.device import Device
+from retort.console import console, say
 from retort.files import write_text
-from retort.loading import NF4
+from retort.models import LocalModel
+from retort.run_folder import RunFolder
+from train.export.stage import PLACES, Export
 from train.history import History
-
-STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
-HEADINGS = ("gate", "needs", "value", "95% interval", "rows", "verdict")
-SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
+from train.loading_code import loading_code
 
 
-def loading_code(config: Config, base: BaseModel, device: Device, folder: Path) -> str:
-    """Stock code for the model exactly as it was gated."""
-    full, quantized = config.method.name == "full", config.method.name == "qlora"
-    remote = ["trust_remote_code=True"] if base.trust_remote_code else []
-    arguments = ["path"] if full else [repr(base.name), *([f"revision={base.commit!r}"] if base.commit else [])]
-    arguments += [f"dtype={device.dtype}", f"device_map={device.place!r}", *remote]
-    if quantized:
-        settings = [f"{key}={value!r}" for key, value in NF4.items()] + [f"bnb_4bit_compute_dtype={device.dtype}"]
-        arguments.append(
-            "quantization_config=BitsAndBytesConfig(\n" + "".join(f"        {s},\n" for s in settings) + "    )"
-        )
-    classes = [
-        "AutoModelForCausalLM",
-        "AutoTokenizer",
-        *["BitsAndBytesConfig"] * quantized,
-        *["GenerationConfig"] * (not full),
-    ]
-    lines = [
-        "import torch",
-        *["from peft import PeftModel"] * (not full),
-        f"from transformers import {', '.join(classes)}",
-        "",
-        f"path = {str(folder)!r}",
-        f"tokenizer = AutoTokenizer.from_pretrained({', '.join(['path', *remote])})",
-        "model = AutoModelForCausalLM.from_pretrained(",
-        *(f"    {argument}," for argument in arguments),
-        ")",
-    ]
-    if not full:
-        lines += ["model.generation_config = GenerationConfig.from_pretrained(path)"]
-        lines += ["model = PeftModel.from_pretrained(model, path)"]
-    return "\n".join(lines)
+@dataclass(frozen=True)
+class Ending:
+    config: Config
+    model: LocalModel
+    folder: RunFolder
+    results: Results
+    exports: Sequence[Export] = ()
 
+    @property
+    def verdict(self) -> Verdict:
+        return overall([self.results.verdict, *(export.verdict for export in self.exports)])
 
-def show_verdict(report: Report, history: History, folder: Path, code: str) -> None:
-    table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name, result in report.gates.items():
-        *cells, verdict = _cells(name, result)
-        table.add_row(*(Text(printable(cell)) for cell in cells), Text(verdict, STYLES[verdict]))
-    console.print(table)
-    say("verdict", report.verdict.upper(), STYLES[report.verdict])
-    if report.sanity_check_only:
-        say("", SANITY_NOTE, "yellow")
-    if report.verdict == "inconclusive":
-        say("", "An interval lies on both sides of its limit. More test rows would narrow it.")
-    say("trained", _training(history))
-    say("run", str(folder))
-    console.print("\nTo load the model as it was gated:\n")
-    console.print(Syntax(code, "python", theme="ansi_dark").highlight(code), soft_wrap=True)
+    def write(self) -> None:
+        config = self.config
+        facts = {"Base": config.model.name, "Method": config.method.name, "Training": self._training}
+        write_report(self.folder, config.name, self.results, facts, self.exports, self.verdict)
+        write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
+        if (merged := self.folder.export / PLACES["merged"]).is_dir():
+            write_text(merged / "README.md", self._card(adapter=False))
 
+    def show(self) -> None:
+        display.show_gates(self.results)
+        for export in self.exports:
+            say("export", f"{export.format}, {export.precision}: {export.summary}")
+            if export.results:
+                display.show_gates(export.results)
+        display.show_verdict(self.verdict, self.results.sanity_check_only)
+        if self.verdict != self.results.verdict:
+            say(
+                "", "The model passed, but an export of it didn't. Try a finer export.quantization or export.precision."
+            )
+        elif self.verdict != "pass" and self.config.export.formats:
+            say("", "Nothing was exported.")
+        say("trained", self._training)
+        say("run", str(self.folder.path))
+        say("report", str(self.folder.report))
+        for export in self.exports if self.verdict == "pass" else ():
+            say("export", str(self.folder.export / PLACES[export.format]))
+        say("try it", f"retort chat {shlex.quote(str(self.folder.path))}")
+        console.print("\nTo load the model as it was gated:\n")
+        console.print(Syntax(self._code, "python", theme="ansi_dark").highlight(self._code), soft_wrap=True)
 
-def write_model_card(
-    config: Config, base: BaseModel, report: Report, history: History, folder: Path, code: str
-) -> None:
-    header = {
-        "library_name": "transformers" if config.method.name == "full" else "peft",
-        "pipeline_tag": "text-generation",
-        "tags": ["retort", config.method.name],
-    } | ({"base_model": base.name} if base.commit else {})
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *(_cells(name, result) for name, result in report.gates.items())]
-    sections = [
-        f"---\n{yaml.safe_dump(header)}---",
-        f"# {_markdown(config.name)}",
-        f"{_markdown(config.model.name)}, tuned by Retort with method={config.method.name}: {_training(history)}.",
-        f"## Verdict: {report.verdict}",
-        "\n".join(f"| {' | '.join(map(_markdown, row))} |" for row in rows),
-        *[SANITY_NOTE] * report.sanity_check_only,
-        "## Loading it as it was gated",
-        f"```python\n{code}\n```\n",
-    ]
-    write_text(folder / "README.md", "\n\n".join(sections))
+    def figures(self) -> dict[str, Any]:
+        found = display.figures(self.results) | {"verdict": self.verdict}
+        for export in self.exports:
+            prefix = f"export/{export.format}/"
+            found |= {
+                f"{prefix}verdict": export.verdict,
+                f"{prefix}largest_difference": export.comparison.largest_difference,
+            }
+            found |= display.figures(export.results, prefix) if export.results else {}
+        best = self._history.best
+        return found | ({"validation/best_step": best["step"]} if best else {})
 
+    @cached_property
+    def _history(self) -> History:
+        return History.read(self.folder.metrics)
 
-def figures(report: Report, history: History) -> dict[str, Any]:
-    gates = {
-        f"gates/{name}/{key}": getattr(result, key)
-        for name, result in report.gates.items()
-        for key in ("verdict", "value", "low", "high")
-    }
-    best = history.best
-    return {"verdict": report.verdict, **gates} | ({"validation/best_step": best["step"]} if best else {})
+    @property
+    def _code(self) -> str:
+        return loading_code(self.config, self.model.base, self.model.device, self.folder.model)
 
+    @property
+    def _training(self) -> str:
+        history, best = self._history, self._history.best
+        kept = f"; kept step {best['step']:,}, with validation loss {best['validation_loss']:.4f}" if best else ""
+        return f"{len(history.rows):,} steps at {history.tokens_per_second():,.0f} tokens/s{kept}"
 
-def _cells(name: str, result: GateResult) -> list[str]:
-    sign = "" if result.base is None else "+"
-    value = "none" if result.value is None else f"{result.value:{sign}.3f}"
-    if result.base is not None:
-        value += f"\n({result.base:.3f} → {result.model:.3f})"
-    bounded = result.low is not None and result.low != result.high
-    interval = f"{result.low:{sign}.3f} to {result.high:{sign}.3f}" if bounded else "none"
-    return [name, f"{result.metric}\n{result.requirement}", value, interval, f"{result.n:,}", result.verdict]
-
-
-def _training(history: History) -> str:
-    best = history.best
-    kept = f"; kept step {best['step']:,}, with validation loss {best['validation_loss']:.4f}" if best else ""
-    return f"{len(history.rows):,} steps at {history.tokens_per_second():,.0f} tokens/s{kept}"
-
-
-def _markdown(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&])", r"\\\1", " ".join(text.split()))
+    def _card(self, adapter: bool, code: str | None = None) -> str:
+        config, base = self.config, self.model.base
+        header = {
+            "library_name": "peft" if adapter else "transformers",
+            "pipeline_tag": "text-generation",
+            "tags": ["retort", config.method.name],
+        } | ({"base_model": base.name} if base.commit else {})
+        sections = [
+            f"---\n{yaml.safe_dump(header)}---",
+            f"# {markdown(config.name)}",
+            f"{markdown(config.model.name)}, tuned by Retort with method={config.method.name}: {self._training}.",
+            f"## Verdict: {self.results.verdict}",
+            display.markdown_table(self.results),
+        ]
+        for export in self.exports:
+            sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
+            sections += [display.markdown_table(export.results)] if export.results else []
+        sections += ["## Loading it as it was gated", f"```python\n{code}\n```"] if code else []
+        return "\n\n".join(sections) + "\n"

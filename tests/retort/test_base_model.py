@@ -120,7 +120,7 @@ def test_qlora_quantizes_to_nf4_twice_and_leaves_the_embeddings(base):
 
 def test_changed_weights_change_the_fingerprint(base, model_folder):
     copy = shutil.copytree(model_folder, "copy")
-    assert resolve(copy).fingerprint() == base.fingerprint()
+    assert resolve(copy).fingerprint == base.fingerprint
     tiny.model(initializer_range=0.2).save_pretrained("other")
     shutil.copy("other/model.safetensors", copy)
-    assert resolve(copy).fingerprint() != base.fingerprint()
+    assert resolve(copy).fingerprint != base.fingerprint

@@ -9,7 +9,7 @@ import yaml
 from eval.gates import named_gates
 from retort import bundled
 from retort.compose import compose
-from retort.config import Config, Gate, as_plain
+from retort.config import Config, Gate, ModelSource, as_plain
 from retort.errors import InputError
 
 JOB = ["model.name=m", "data.path=rows.jsonl"]
@@ -18,7 +18,7 @@ JOB = ["model.name=m", "data.path=rows.jsonl"]
 @pytest.mark.parametrize("name", bundled.recipes())
 def test_every_recipe_composes_and_opens_with_its_command(name):
     config = compose([f"recipe={name}"])
-    named_gates(config.eval)
+    named_gates(config)
     assert config.name == name
     assert bundled.locate(config.data.path[0]).is_file()
     assert bundled.recipes()[name].read_text().startswith(f"# python -m train recipe={name}")
@@ -46,7 +46,7 @@ def test_the_command_line_beats_the_recipe():
 
 def test_gates_are_added_changed_and_removed_on_the_command_line():
     changes = ["eval.gates.accurate.min=0.9", "eval.gates.improved=null", "eval.gates.low={metric:loss,max:2}"]
-    gates = named_gates(compose(["recipe=quickstart", *changes]).eval)
+    gates = {named.name: named.gate for named in named_gates(compose(["recipe=quickstart", *changes]))}
     assert gates == {"accurate": Gate(metric="exact_match", min=0.9), "low": Gate(metric="loss", max=2)}
 
 
@@ -110,5 +110,8 @@ def test_the_manual_lists_every_key():
         for name, kind in get_type_hints(schema).items():
             yield from keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name]
 
-    manual = (bundled.folder("docs") / "config.md").read_text()
-    assert [key for key in keys(Config, "") if f"`{key}`" not in manual] == []
+    manual = "".join(page.read_text() for page in bundled.folder("docs").glob("*.md"))
+    # The keys of a gate and of a model are listed once, without a prefix.
+    short = {*keys(Gate, ""), *keys(ModelSource, "")}
+    wanted = [key for key in keys(Config, "") if key.removeprefix("eval.") not in short] + sorted(short)
+    assert [key for key in wanted if not re.search(f"`{key}[`:]", manual)] == []

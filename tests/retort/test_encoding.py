@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from retort.chat_template import BUILT_IN, choose_template
 from retort.encoding import Encoder, TemplateMismatch
-from retort.errors import InputError
 from retort.example import Example
 from tests import tiny
 
@@ -178,8 +177,3 @@ def test_a_template_that_never_stops_is_refused():
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     with pytest.raises(TemplateMismatch, match="learn to stop"):
         Encoder(tokenizer)
-
-
-def test_chatml_needs_its_tokens():
-    with pytest.raises(InputError, match="template=plain"):
-        choose_template(tiny.tokenizer(("<s>", "</s>")), "chatml")

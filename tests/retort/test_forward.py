@@ -105,11 +105,10 @@ def test_the_head_sees_only_supervised_positions_and_a_prefix_is_computed_once()
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_each_example_gets_its_own_loss_over_all_its_threads(fast):
+def test_each_thread_gets_its_own_losses(fast):
     model = tiny.model()
-    examples = [Encoded("several", tuple(THREADS[:6])), *EXAMPLES[6:]]
-    losses = dict(Runner(model, CPU, fast=fast, autocast=False).example_losses(examples, 64))
-    expected = {index: tiny.stock_loss(model, example.threads).item() for index, example in enumerate(examples)}
+    losses = {at: part.mean() for at, part in Runner(model, CPU, fast=fast, autocast=False).token_losses(THREADS, 64)}
+    expected = {at: tiny.stock_loss(model, [thread]).item() for at, thread in enumerate(THREADS)}
     assert losses == pytest.approx(expected, rel=1e-5)
 
 

@@ -38,13 +38,13 @@ def test_the_printed_code_loads_the_model_that_was_gated(method, train, capsys):
         ids = tokenizer.apply_chat_template(row["messages"], return_tensors="pt")["input_ids"][:, :-1]
         loss = model(input_ids=ids, labels=ids.masked_fill(torch.arange(ids.shape[1]) < start, -100)).loss
         assert loss.item() == pytest.approx(gated["scores"]["loss"], abs=1e-4)
-    assert read_json(run / "eval/gates.json")["gates"]["better"]["base"] == 0
+    assert read_json(run / "eval/gates.json")["gates"]["better"]["other"] == 0
 
 
 def test_the_base_is_the_untuned_model_at_the_same_precision(train):
     def base_loss(*changes):
         return read_json(train(*changes, out=changes[-1].replace("=", "")) / "eval/gates.json")["gates"]["improved"][
-            "base"
+            "other"
         ]
 
     lora, qlora = base_loss("method=lora"), base_loss("method=qlora")
@@ -65,7 +65,7 @@ def test_a_changed_gate_reruns_the_gates_alone(train, capsys):
     assert list(map(snapshot, finished)) == before
     assert read_json(run / "eval/gates.json")["verdict"] == read_json(run / "status.json")["state"] == "fail"
     assert "Verdict: fail" in (run / "model/README.md").read_text()
-    train("eval.gates.unsure={metric:exact_match,max:0.01}", exits=3)
+    train("eval.gates.unsure={metric:exact_match,min:0.01}", exits=3)
     assert read_json(run / "eval/gates.json")["verdict"] == "inconclusive"
 
 

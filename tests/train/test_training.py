@@ -120,13 +120,15 @@ def test_running_out_of_memory_keeps_the_checkpoint_and_logs_no_step_twice(train
 
 
 def test_early_stopping_keeps_the_best_checkpoint(train, monkeypatch):
-    original, offsets = Runner.example_losses, iter([0, -0.3, -0.6, -0.2, -0.1])
+    original, offsets = Runner.token_losses, iter([0, -0.3, -0.6, -0.2, -0.1])
 
     def rising(self, *arguments):
         offset = next(offsets, None)
-        return ((index, loss if offset is None else 6 + offset) for index, loss in original(self, *arguments))
+        return (
+            (index, loss if offset is None else 0 * loss + 6 + offset) for index, loss in original(self, *arguments)
+        )
 
-    monkeypatch.setattr(Runner, "example_losses", rising)
+    monkeypatch.setattr(Runner, "token_losses", rising)
     run = train("train.max_steps=50", "train.validate_every=3", "train.patience=2")
     assert len(metrics(run)) == 12
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-12", "step-6"]

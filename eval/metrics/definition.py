@@ -1,0 +1,93 @@
+"""What a metric is. Built-in metrics and users' own are written with these same names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from data_prep.records import BadRow, as_text, cell, parse_json
+from retort.config import Config, Gate
+from retort.example import Example, Message
+from retort.replies import Prediction, ToolCall
+
+# What the model is asked for: its answer to the last turn, to every turn, its loss, or training text from a prefix.
+Need = Literal["answer", "turns", "loss", "recall"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a model did with one example. Only what some metric needs is filled in."""
+
+    example: Example
+    reference: str = ""  # the row's own answer, without reasoning and tool calls
+    expected_calls: tuple[ToolCall, ...] = ()
+    prediction: Prediction | None = None
+    earlier_turns: tuple["Outcome", ...] = ()
+    loss: float | None = None
+    recalled: bool | None = None
+
+    @property
+    def answer(self) -> str:
+        return self.prediction.text if self.prediction else ""
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return self.prediction.tool_calls if self.prediction else ()
+
+    @property
+    def prompt(self) -> list[Message]:
+        return self.example.prompt
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.example.meta
+
+    @property
+    def references(self) -> list[str]:
+        """The row's answer, and those in its `references` column."""
+        own = [self.reference] if self.example.has_answer else []
+        if not (references := own + listed(cell(self.meta, "references"))):
+            raise Unfit("has no answer to compare with")
+        return references
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float
+    reasons: tuple[str, ...] = ()  # counted in gates.json, so they hold none of the answer's text
+
+
+class Unfit(Exception):
+    """The row lacks what the metric needs. The message follows the row's name."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`score` takes an Outcome, and also what `setup` returned if there is one. None leaves a row unscored."""
+
+    score: Callable[..., Score | float | None]
+    higher_is_better: bool = True
+    bounds: tuple[float, float] = (0, 1)
+    binary: bool = False
+    needs: Need = "answer"
+    either_way: bool = False  # a gate's min or max says which way is better
+    surprise: float = 0  # for an unbounded score: how far off a row could easily be, though none was seen
+    options: tuple[str, ...] = ()  # the gate keys that it takes
+    setup: Callable[[Gate, Config], Any] | None = None
+
+
+def metric(**traits: Any) -> Callable[[Callable[..., Any]], Metric]:
+    """A decorator that takes Metric's fields."""
+    return lambda score: Metric(score, **traits)
+
+
+def listed(value: Any) -> list[str]:
+    """A cell that holds one text, a list, or in a table a list as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(('["', "[]")):
+        try:
+            value = parse_json(value)
+        except BadRow as problem:
+            raise Unfit("has a list that is not valid JSON") from problem
+    elif isinstance(value, str) and value.lstrip().startswith("['"):
+        raise Unfit("has a list in Python's quotes; write it as JSON, with double quotes")
+    texts = (as_text(item).strip() for item in (value if isinstance(value, list) else [value]))
+    return [text for text in texts if text]

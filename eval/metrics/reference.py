@@ -1,0 +1,76 @@
+"""Metrics that compare an answer with the row's own."""
+
+import math
+import unicodedata
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import regex
+
+from eval.metrics.definition import Outcome, Unfit, metric
+from eval.metrics.json_values import same_json
+from retort.replies import with_calls
+
+# Scripts that put no space between words count each character as one.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
+_STANDS_ALONE = regex.compile(rf"{_UNSPACED}|(?![\x00-\x7f])\p{{P}}")
+
+
+def spaced(text: str) -> str:
+    return str(_STANDS_ALONE.sub(r" \g<0> ", unicodedata.normalize("NFC", text)))
+
+
+def words(text: str) -> list[str]:
+    """On English, the words of ROUGE's own tokenizer, which drops every other letter."""
+    return list(regex.findall(r"[\p{L}\p{M}\p{N}]+", spaced(text).lower()))
+
+
+@metric(needs="loss", higher_is_better=False, bounds=(0, math.inf), surprise=2)
+def loss(outcome: Outcome) -> float | None:
+    if not outcome.example.has_answer:
+        raise Unfit("has no answer to take the loss of")
+    return outcome.loss
+
+
+@metric(binary=True)
+def exact_match(outcome: Outcome) -> bool:
+    made, expected = ([[call.name, call.arguments] for call in c] for c in (outcome.calls, outcome.expected_calls))
+    references = [unicodedata.normalize("NFC", reference) for reference in outcome.references]
+    return unicodedata.normalize("NFC", outcome.answer) in references and same_json(made, expected)
+
+
+@metric()
+def rouge_l(outcome: Outcome) -> float:
+    answer, references = _texts(outcome)
+    return float(answer in references or _rouge().score_multi(references, answer)["rougeL"].fmeasure)
+
+
+@metric()
+def bleu(outcome: Outcome) -> float:
+    from sacrebleu import sentence_bleu
+
+    answer, references = _texts(outcome)
+    return min(1.0, sentence_bleu(spaced(answer), list(map(spaced, references))).score / 100)
+
+
+@metric()
+def chrf(outcome: Outcome) -> float:
+    from sacrebleu import sentence_chrf
+
+    return min(1.0, sentence_chrf(*_texts(outcome)).score / 100)
+
+
+def _texts(outcome: Outcome) -> tuple[str, list[str]]:
+    references = [with_calls(reference, outcome.expected_calls) for reference in outcome.references]
+    answer, *references = (
+        unicodedata.normalize("NFC", t) for t in [with_calls(outcome.answer, outcome.calls), *references]
+    )
+    return answer, references
+
+
+@cache
+def _rouge() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer  # it takes a second to import
+
+    return RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=words))

@@ -1,0 +1,101 @@
+"""What an evaluation leaves on disk: gates.json, junit.xml, and predictions.jsonl with every row's scores."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from eval.gates import BASE, Mark
+from eval.metrics import Outcome
+from eval.plan import PlannedGate
+from eval.results import Results, rows
+from eval.rows import TEST
+from eval.verdicts import Evidence
+from retort.config import as_plain
+from retort.console import printable
+from retort.files import whole, write_json, write_jsonl, write_text
+from retort.replies import with_calls
+
+FAILING_ROWS_LISTED = 50
+
+
+@dataclass(frozen=True)
+class Marked:
+    gate: PlannedGate
+    outcomes: list[list[Outcome]]  # the model's, then the other's
+    evidence: Evidence
+
+
+def store(results: Results, marked: Sequence[Marked], folder: Path) -> None:
+    with whole(folder) as partial:
+        write_jsonl(partial / "predictions.jsonl", _predictions(marked))
+        write_text(partial / "junit.xml", _junit(results, marked))
+        write_json(partial / "gates.json", as_plain(results))
+
+
+def side_of(row: dict[str, Any], other: str) -> dict[str, Any]:
+    """The part of a row of predictions.jsonl that is about another model."""
+    side: dict[str, Any] = (
+        row.setdefault(BASE, {}) if other == BASE else row.setdefault("others", {}).setdefault(other, {})
+    )
+    return side
+
+
+def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
+    found: dict[tuple[str, int], dict[str, Any]] = {}
+    for each in sorted(marked, key=lambda each: each.gate.rows.name != TEST):
+        data, key, other = each.gate.rows.name, each.gate.named.score_key, each.gate.other
+        for at, outcome in enumerate(each.outcomes[0]):
+            reference = with_calls(outcome.reference, outcome.expected_calls)
+            about = {
+                "id": outcome.example.id,
+                "data": data,
+                "prompt": outcome.prompt[-1]["content"],
+                "reference": reference,
+            }
+            row = found.setdefault((data, at), about)
+            _add(row, key, outcome, each.evidence.ours.rows[at])
+            if other and each.evidence.theirs:
+                _add(side_of(row, other.name), key, each.outcomes[1][at], each.evidence.theirs.rows[at])
+    return list(found.values())
+
+
+def _add(row: dict[str, Any], key: str, outcome: Outcome, mark: Mark) -> None:
+    if answer := outcome.prediction:
+        row |= {
+            "prediction": with_calls(answer.text, answer.tool_calls),
+            "stopped": answer.stopped,
+            "tokens": answer.tokens,
+        }
+    row.setdefault("scores", {})[key] = mark.value if mark.value is not None and math.isfinite(mark.value) else None
+    if mark.reasons:
+        row.setdefault("reasons", {})[key] = list(mark.reasons)
+
+
+def _junit(results: Results, marked: Sequence[Marked]) -> str:
+    """An inconclusive gate is a failure here, since CI systems let a skipped test through."""
+
+    def text(value: str) -> str:
+        return re.sub("[\ud800-\udfff\ufffe\uffff]", "\ufffd", printable(value))
+
+    failures = sum(result.verdict != "pass" for result in results.gates.values())
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", name="gates", tests=str(len(results.gates)), failures=str(failures), errors="0"
+    )
+    for (name, result), each in zip(results.gates.items(), marked, strict=True):
+        case = ElementTree.SubElement(suite, "testcase", classname="gates", name=text(name))
+        figure = f"{result.metric} is {result.value_text} (interval {result.interval_text}, {rows(result.n)})"
+        summary = text(f"{figure}; it needs to be {result.requirement}")
+        if result.verdict == "pass":
+            ElementTree.SubElement(case, "system-out").text = summary
+            continue
+        named = zip(each.gate.rows.examples, each.evidence.ours.rows, strict=True)
+        failing = [f"{example.id}: {'; '.join(mark.reasons)}" for example, mark in named if mark.reasons]
+        details = text("\n".join([*result.remarks(0), *failing[:FAILING_ROWS_LISTED]]))
+        ElementTree.SubElement(case, "failure", type=result.verdict, message=summary).text = details
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -1,0 +1,96 @@
+"""report.html: one page, with no script and nothing to fetch."""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from eval import charts
+from eval.records import side_of
+from eval.results import SANITY_NOTE, GateResult, Results, Verdict, number, rows
+from retort import __version__
+from retort.console import printable
+from retort.files import read_json, read_jsonl, write_text
+from retort.run_folder import RunFolder
+
+WORST_ROWS = 6
+SHOWN_CHARACTERS = 1200
+
+
+@dataclass(frozen=True)
+class Worst:
+    """A gate's worst rows, each with the part about the other model if the gate has one."""
+
+    name: str
+    gate: GateResult
+    rows: list[tuple[dict[str, Any], dict[str, Any] | None]]
+    count: int
+
+
+def write_report(
+    folder: RunFolder,
+    title: str,
+    results: Results,
+    facts: Mapping[str, str],
+    exports: Sequence[Any] = (),
+    verdict: Verdict | None = None,
+) -> None:
+    """`verdict` is the run's, where an export has changed it."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": number, "rows": rows, "excerpt": _excerpt, "count": "{:,}".format}
+    history = list(read_jsonl(folder.metrics)) if folder.metrics.exists() else []
+    data = folder.data / "report.json"
+    page = environment.get_template("report.html.jinja").render(
+        title=title,
+        verdict=verdict or results.verdict,
+        results=results,
+        facts=facts,
+        exports=exports,
+        sanity_note=SANITY_NOTE,
+        charts=charts,
+        loss=charts.LossChart.of(history) if history else None,
+        data=read_json(data) if data.exists() else None,
+        worst=list(_worst(results, list(read_jsonl(folder.eval / "predictions.jsonl")))),
+        version=__version__,
+    )
+    write_text(folder.report, page)
+
+
+def _worst(results: Results, predictions: Sequence[dict[str, Any]]) -> Iterator[Worst]:
+    """Regressions against another model first, then the lowest scores. No row is shown twice."""
+    shown: set[tuple[str, str]] = set()
+    for name, gate in sorted(results.gates.items(), key=lambda item: (item[1].vs is None, item[1].verdict == "pass")):
+        sign, key = 1 if gate.higher_is_better else -1, gate.score_key
+        scored = [row for row in predictions if row["data"] == gate.data and row["scores"].get(key) is not None]
+        others = [side_of(row, gate.vs) if gate.vs else None for row in scored]
+        best = max((sign * row["scores"][key] for row in scored), default=0)
+        shortfalls = []
+        for at, (row, other) in enumerate(zip(scored, others, strict=True)):
+            if other is None:
+                shortfalls.append((best - sign * row["scores"][key] or (gate.verdict == "fail") * 1e-9, at))
+            elif other["scores"][key] is not None:
+                shortfalls.append((sign * (other["scores"][key] - row["scores"][key]), at))
+        behind = [(-gap, at) for gap, at in shortfalls if gap > 0]
+        chosen = [
+            at
+            for _, at in heapq.nsmallest(
+                WORST_ROWS, (b for b in behind if (gate.data, scored[b[1]]["id"]) not in shown)
+            )
+        ]
+        shown |= {(gate.data, scored[at]["id"]) for at in chosen}
+        if chosen or (gate.vs and scored and not behind):
+            yield Worst(name, gate, [(scored[at], others[at]) for at in chosen], len(behind))
+
+
+def _excerpt(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return printable(text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}")

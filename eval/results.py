@@ -1,0 +1,144 @@
+"""The shape of gates.json, and the wording that the terminal, JUnit, the report and the model card share."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from retort.files import read_json
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
+
+
+@dataclass(frozen=True)
+class Figure:
+    """With `vs`, value, low and high are of the paired difference: `model` less `other`."""
+
+    n: int
+    verdict: Verdict | None = None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    model: float | None = None
+    other: float | None = None
+
+    @property
+    def value_text(self) -> str:
+        return number(self.value, signed=self.other is not None)
+
+    @property
+    def change_text(self) -> str:
+        return "" if self.other is None else f"{number(self.other)} → {number(self.model)}"
+
+    @property
+    def interval_text(self) -> str:
+        if self.low == self.high:
+            return "none"
+        low, high = (number(end, signed=self.other is not None) for end in (self.low, self.high))
+        return f"over {low}" if self.high is None else f"under {high}" if self.low is None else f"{low} to {high}"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Of the judges' majority with the user's labels."""
+
+    n: int
+    share: float
+    kappa: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult(Figure):
+    """With `by`, the figure is the gap, or else that of the slice that came off worst."""
+
+    verdict: Verdict
+    metric: str
+    requirement: str
+    data: str
+    score_key: str
+    higher_is_better: bool
+    least: float | None  # the range that passes
+    most: float | None
+    vs: str | None = None
+    twin_groups: int = 0
+    unscored: int = 0
+    cut_off: int = 0
+    rows_needed: int | None = None
+    notes: tuple[str, ...] = ()
+    reasons: dict[str, int] = field(default_factory=dict)  # how many rows gave each
+    slices: dict[str, Figure] = field(default_factory=dict)
+    agreement: Agreement | None = None
+
+    def remarks(self, most_reasons: int = 3) -> list[str]:
+        """What a person should know beyond the figure."""
+        remarks = list(self.notes)
+        if self.agreement:
+            kappa = "" if self.agreement.kappa is None else f" (kappa {self.agreement.kappa:.2f})"
+            remarks.append(
+                f"The judges agree with {self.agreement.share:.0%} of your {self.agreement.n} labels{kappa}."
+            )
+        shown = list(self.reasons.items())[:most_reasons] if self.verdict != "pass" else []
+        return remarks + [f"{rows(count)}: {reason}" for reason, count in shown]
+
+
+@dataclass(frozen=True)
+class Cost:
+    answers: int
+    cut_off: int
+    p50: float  # tokens an answer
+    p95: float
+    p99: float
+    tokens_per_second: float  # over all answers together
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """One gate's score for each label or stratum. It is shown, and not judged."""
+
+    metric: str
+    by: str
+    slices: dict[str, Figure]
+
+
+@dataclass(frozen=True)
+class Results:
+    verdict: Verdict
+    model: str
+    gates: dict[str, GateResult]
+    sanity_check_only: bool
+    fingerprint: str  # of the gates, the models and the rows
+    cost: dict[str, Cost]
+    breakdown: Breakdown | None
+
+    @property
+    def is_complete(self) -> bool:
+        """False where a gate went unpassed for want of answers, which a second try might get."""
+        return not any(gate.unscored and gate.verdict != "pass" for gate in self.gates.values())
+
+    @staticmethod
+    def stored(folder: Path, fingerprint: str) -> "Results | None":
+        path = folder / "gates.json"
+        return Results.read(folder) if path.is_file() and read_json(path)["fingerprint"] == fingerprint else None
+
+    @staticmethod
+    def read(folder: Path) -> "Results":
+        return pydantic.TypeAdapter(Results).validate_python(read_json(folder / "gates.json"))
+
+
+def overall(verdicts: Iterable[Verdict | None]) -> Verdict:
+    found = set(verdicts)
+    return "pass" if found == {"pass"} else "fail" if "fail" in found else "inconclusive"
+
+
+def number(value: float | None, signed: bool = False) -> str:
+    if value is None:
+        return "none"
+    digits = 3 if abs(value) < 10 else 1 if abs(value) < 1000 and value != round(value) else 0
+    return f"{value:{'+' * signed},.{digits}f}"
+
+
+def rows(count: int) -> str:
+    return f"{count:,} row" + "s" * (count != 1)

@@ -1,0 +1,89 @@
+"""python -m eval: the gates on a model that this command didn't train."""
+
+from dataclasses import replace
+
+from data_prep.as_is import read_as_is
+from data_prep.prepare import prepare
+from data_prep.records import as_text, cell
+from data_prep.screen import is_filtered
+from eval import display
+from eval.evaluation import Evaluation
+from eval.gates import BASE, is_sanity_check, named_gates
+from eval.plan import Candidate, Planner
+from eval.report import write_report
+from eval.results import rows as count_of
+from eval.rows import TEST, Rows
+from retort.base_model import BaseModel
+from retort.config import Config
+from retort.console import say
+from retort.device import Device, explaining_exhaustion
+from retort.errors import Exit, InputError
+from retort.models import Model
+from retort.resolve import resolve_model, untuned
+from retort.run_folder import RunFolder
+from retort.tracking import tracking
+
+
+def run(config: Config) -> Exit:
+    gates = named_gates(config)
+    device = Device.choose(config.device, config.model.precision)
+    model = resolve_model("eval.model", config.eval, config, device, base_name=config.model.name)
+    if is_sanity_check(config) and not (model.encoder and untuned(model, config, device)):
+        raise InputError("No gate is named. Add one, as in 'eval.gates.accurate={metric:exact_match,min:0.85}'.")
+    test, stored = _test_rows(config, model), model.run
+    candidate = Candidate(
+        model,
+        test,
+        known=lambda name: untuned(model, config, device) if name == BASE else None,
+        trained_on=(lambda: stored.examples("train")) if stored else None,
+    )
+    evaluation = Evaluation(config, Planner(config, device, candidate).plan(gates))
+    judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
+    identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
+    folder = RunFolder.named(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
+    say("model", model.name)
+    for gate in evaluation.gates:
+        say(
+            "gate",
+            f"{gate.named.name}: {gate.named.gate.metric} {gate.named.requirement}, on {count_of(len(gate.rows))}",
+        )
+    if config.dry_run:
+        say("dry run", f"Nothing was written. The verdict would go to {folder.path}")
+        return Exit.DONE
+
+    with folder.open(config), tracking(config, folder) as tracker, explaining_exhaustion():
+        folder.forget_verdict()  # what answers at a URL can change, so nothing is reused
+        model.check()
+        evaluation.check_models()
+        results = evaluation.run(model, folder.eval)
+        tracker.summarize(display.figures(results))
+        write_report(folder, config.name if config.name != "run" else model.name, results, {"Model": model.name})
+        exit_code = folder.record_verdict(results.verdict)
+    display.show_gates(results)
+    display.show_verdict(results.verdict, results.sanity_check_only)
+    say("report", str(folder.report))
+    return exit_code
+
+
+def _test_rows(config: Config, model: Model) -> Rows | None:
+    data = config.data
+    if config.model.name and data.path:  # a whole training job, whose split this repeats
+        base = BaseModel.resolve(config.model)
+        prepared = prepare(data, base, config.seed, RunFolder.locate(replace(config, out=None), base).data)
+        return Rows(TEST, list(prepared.test.examples), prepared.report.get("answer_columns", ()), data.keep_together)
+    key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
+    if not names and (run := model.run):
+        return Rows(TEST, list(run.examples(TEST)), run.data_report().get("answer_columns", ()), data.keep_together)
+    if not names:
+        return None
+    found = read_as_is(key, names, data)
+    kept = []
+    for example in found.examples:
+        fields = dict.fromkeys(found.answer_columns, example.answer["content"]) | example.meta
+        if not is_filtered({name: as_text(cell(fields, name)).strip() for name in data.only | data.exclude}, data):
+            kept.append(example)
+    if len(kept) < len(found.examples):
+        say("data", f"data.only and data.exclude leave {len(kept):,} of {count_of(len(found.examples))}")
+    if not kept:
+        raise InputError(f"{key}: data.only and data.exclude leave no rows.")
+    return Rows(TEST, kept, found.answer_columns, data.keep_together)

@@ -1,0 +1,217 @@
+"""From each row's mark to pass, fail or inconclusive."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eval import intervals
+from eval.gates import BASE, Mark, NamedGate
+from eval.intervals import MISS, Estimate, Sample
+from eval.metrics.cost import tokens
+from eval.results import Figure, GateResult, Verdict, overall, rows
+from retort.packing import Indices
+
+TOLERATED_SHARE = 0.05  # of rows unscored, or of answers cut off
+MOST_ROWS = 10_000_000
+REASONS_KEPT = 50
+
+
+@dataclass(frozen=True)
+class Marks:
+    """One model's, on all of a gate's rows."""
+
+    rows: Sequence[Mark]
+    cut_off: Sequence[bool]
+
+    def values(self) -> NDArray[np.float64]:
+        return np.array([math.nan if mark.value is None else mark.value for mark in self.rows])
+
+
+@dataclass(frozen=True)
+class Evidence:
+    data: str
+    groups: Indices
+    ours: Marks
+    theirs: Marks | None = None
+    slices: Sequence[str] | None = None
+    objections: Sequence[str] = ()  # each one rules out a pass
+
+    @property
+    def sides(self) -> list[Marks]:
+        return [self.ours, self.theirs] if self.theirs else [self.ours]
+
+    @property
+    def scored(self) -> NDArray[np.bool_]:
+        return np.isfinite(sum(side.values() for side in self.sides))
+
+
+def decide(named: NamedGate, evidence: Evidence) -> GateResult:
+    scored = evidence.scored
+    parts = slices_of(named, evidence, evidence.slices or [""] * len(scored))
+    objections = [*evidence.objections, *_objections(named, evidence)]
+    figure, slices, notes, needed = Figure(0), {}, [], None
+    if parts:
+        verdict_at = _judging(named, parts)
+        slices = {name: part.figure(_part_verdict(named, part, 1, len(parts))) for name, part in parts.items()}
+        if named.gate.max_gap is not None:
+            slices = {name: replace(part, verdict=None) for name, part in slices.items()}
+            figure = _figure(_gap(named, parts, 1), 0) if len(parts) > 1 else Figure(0)
+        else:
+            worst = min(slices, key=lambda name: _standing(named, slices[name]))
+            figure = slices[worst]
+            notes += [f"The weakest of its {len(slices)} slices is {worst}."] * bool(evidence.slices)
+        verdict = verdict_at(1)
+        if verdict == "inconclusive" and not objections:
+            needed = _rows_needed(verdict_at, int(scored.sum()))
+            notes.append(
+                f"About {rows(needed)} would settle it." if needed else "It is too close to its limit to settle."
+            )
+    least, most = (round(limit, 300) if math.isfinite(limit) else None for limit in named.acceptable)
+    reasons = Counter(reason for mark in evidence.ours.rows for reason in mark.reasons)
+    return GateResult(
+        **vars(replace(figure, n=int(scored.sum()), verdict="fail" if objections or not parts else verdict)),
+        metric=named.gate.metric,
+        requirement=named.requirement,
+        data=evidence.data,
+        score_key=named.score_key,
+        higher_is_better=named.higher_is_better,
+        least=least,
+        most=most,
+        vs=named.gate.vs,
+        twin_groups=len(np.unique(evidence.groups[scored])),
+        unscored=int((~scored).sum()),
+        cut_off=sum(evidence.ours.cut_off),
+        rows_needed=needed,
+        notes=(*objections, *notes),
+        reasons=dict(reasons.most_common(REASONS_KEPT)),
+        slices=slices if evidence.slices else {},
+    )
+
+
+@dataclass(frozen=True)
+class Part:
+    """The scored rows of one slice."""
+
+    sample: Sample
+    model: float
+    other: float | None
+    interval: bool
+
+    def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate:
+        estimate = self.sample.estimate(miss, scale)
+        return estimate if self.interval else _point(estimate.value)
+
+    def figure(self, verdict: Verdict | None = None) -> Figure:
+        figure = _figure(self.estimate(), len(self.sample.scores))
+        return replace(figure, verdict=verdict, model=self.model, other=self.other)
+
+
+def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dict[str, Part]:
+    gate, metric, scored = named.gate, named.metric, evidence.scored
+    ours, theirs = evidence.ours.values(), evidence.theirs.values() if evidence.theirs else None
+    scores, bounds = ours, metric.bounds
+    if theirs is not None:
+        scores, bounds = ours - theirs, (bounds[0] - bounds[1], bounds[1] - bounds[0])
+    elif gate.percentile and metric is tokens:  # a cut-off answer would have gone on for who knows how long
+        scores = np.where(evidence.ours.cut_off, math.inf, ours)
+    parts, labels = {}, np.array(names, dtype=object)
+    for name in sorted(set(labels[scored])):
+        chosen = scored & (labels == name)
+        surprise = 0 if theirs is not None else metric.surprise
+        sample = Sample(
+            scores[chosen],
+            evidence.groups[chosen],
+            bounds,
+            metric.binary,
+            theirs is not None,
+            gate.percentile,
+            surprise,
+        )
+        other = None if theirs is None else float(theirs[chosen].mean())
+        parts[name] = Part(sample, float(ours[chosen].mean()), other, gate.interval)
+    return parts
+
+
+def _objections(named: NamedGate, evidence: Evidence) -> Iterator[str]:
+    gate, total, unscored = named.gate, len(evidence.groups), ~evidence.scored
+    marks = [mark for side in evidence.sides for mark in side.rows]
+    if broken := sum(mark.value is not None and not math.isfinite(mark.value) for mark in marks):
+        yield f"The score is not a finite number on {rows(broken)}."
+    elif unscored.sum() > (TOLERATED_SHARE * total if gate.interval else 0) or not total:
+        causes = Counter(reason for mark in marks if mark.value is None for reason in mark.reasons)
+        cause = f" ({causes.most_common(1)[0][0]})" if causes else ""
+        yield f"{unscored.sum():,} of {rows(total)} went unscored{cause}, which rules out a pass."
+    elif evidence.slices:
+        sizes, missed = Counter(evidence.slices), Counter(np.array(evidence.slices, dtype=object)[unscored])
+        for name, count in missed.items():
+            if count == sizes[name] or count > max(1, TOLERATED_SHARE * sizes[name]):
+                yield f"In the slice {name}, {count:,} of {rows(sizes[name])} went unscored."
+
+    # Where a cut-off answer already counts against the model, there is nothing more to hold against it.
+    demands_more = gate.min is not None or (gate.vs and gate.margin is None)
+    counted = named.higher_is_better and math.isfinite(named.metric.bounds[0]) and demands_more
+    cut = {"the model's": 0 if counted else sum(evidence.ours.cut_off)}
+    if evidence.theirs and gate.vs != BASE and gate.metric != "stops":  # beating cut-off answers proves nothing
+        cut[f"{gate.vs}'s"] = sum(evidence.theirs.cut_off)
+    for whose, count in cut.items():
+        if count > (TOLERATED_SHARE * total if gate.interval else 0):
+            yield f"{count:,} of {whose} {total:,} answers didn't stop. For more room, raise eval.max_new_tokens."
+
+
+def _judging(named: NamedGate, parts: dict[str, Part]) -> Callable[[float], Verdict]:
+    """The verdict, were there this many times the rows."""
+    if named.gate.max_gap is None:
+        return lambda scale: overall(_part_verdict(named, part, scale, len(parts)) for part in parts.values())
+    return lambda scale: _verdict(_gap(named, parts, scale), named) if len(parts) > 1 else "fail"
+
+
+def _part_verdict(named: NamedGate, part: Part, scale: float, among: int) -> Verdict:
+    """Among many slices, one would fail by chance, so failing takes a wider interval."""
+    verdict = _verdict(part.estimate(MISS, scale), named)
+    return _verdict(part.estimate(MISS / among, scale), named) if verdict == "fail" and among > 1 else verdict
+
+
+def _gap(named: NamedGate, parts: dict[str, Part], scale: float) -> Estimate:
+    estimate = intervals.gap([part.sample for part in parts.values()], scale)
+    return estimate if named.gate.interval else _point(estimate.value)
+
+
+def _point(value: float) -> Estimate:
+    value = round(value, 12)  # 0.55 - 0.5 is no more than 0.05
+    return Estimate(value, value, value)
+
+
+def _verdict(estimate: Estimate, named: NamedGate) -> Verdict:
+    least, most = named.acceptable
+    if least <= estimate.low and estimate.high <= most:
+        return "pass"
+    return "fail" if estimate.high < least or estimate.low > most else "inconclusive"
+
+
+def _figure(estimate: Estimate, n: int) -> Figure:
+    value, low, high = (end if math.isfinite(end) else None for end in (estimate.value, estimate.low, estimate.high))
+    return Figure(n, None, value, low, high)
+
+
+def _standing(named: NamedGate, figure: Figure) -> tuple[int, float]:
+    least, most = named.acceptable
+    room = -math.inf if figure.value is None else min(figure.value - least, most - figure.value)
+    return ["fail", "inconclusive", "pass"].index(figure.verdict or "pass"), room
+
+
+def _rows_needed(verdict_at: Callable[[float], Verdict], n: int) -> int | None:
+    """If further rows score as these did. Rounded up to two digits."""
+    too_few, enough = 1.0, 2.0
+    while verdict_at(enough) == "inconclusive":
+        too_few, enough = enough, 2 * enough
+        if enough * n > MOST_ROWS:
+            return None
+    for _ in range(7):
+        middle = (too_few + enough) / 2
+        too_few, enough = (middle, enough) if verdict_at(middle) == "inconclusive" else (too_few, middle)
+    unit = 10 ** max(0, len(str(math.ceil(enough * n))) - 2)
+    return int(math.ceil(enough * n / unit) * unit)

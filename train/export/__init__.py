@@ -1,0 +1,1 @@
+"""Exports, each loaded again and compared with the trained model before it appears."""

@@ -1,0 +1,188 @@
+"""The export stage. An export appears only once it has matched the trained model, or passed the gates itself."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from data_prep.prepared import Prepared
+from eval.evaluation import Evaluation
+from eval.results import Results, Verdict
+from retort.base_model import BaseModel
+from retort.config import Config, ModelConfig
+from retort.console import say
+from retort.device import Device
+from retort.errors import RunError
+from retort.example import usual_system_prompt
+from retort.files import PARTIAL, digest, discard, read_json, write_json, write_text
+from retort.models import GgufModel, LocalModel
+from retort.run_folder import RunFolder
+from train.export.compare import Comparison, Original
+from train.export.merged import write_merged
+from train.export.modelfile import modelfile
+
+PLACES = {"merged": "merged", "gguf": "model.gguf"}
+LOSSLESS = 1e-3  # the largest difference in a log-probability
+BROKEN = 0.5  # a mean difference that rounding to 16 bits can't explain
+
+
+@dataclass(frozen=True)
+class Export:
+    format: str
+    precision: str
+    comparison: Comparison
+    results: Results | None  # of the gates, if it is lossy
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.results.verdict if self.results else "pass"
+
+    @property
+    def summary(self) -> str:
+        found = self.comparison
+        return (
+            f"Same prompt ids and stop token on {found.rows} held-out rows; log-probabilities differ by at most "
+            f"{found.largest_difference:.2g} (mean {found.mean_difference:.2g})"
+            + (", so it was gated again." if self.results else ".")
+        )
+
+
+def check_tools(config: Config) -> None:
+    if "gguf" in config.export.formats:
+        from train.export import gguf
+
+        gguf.check_tools(config.export)
+
+
+def withdraw(folder: RunFolder, formats: Sequence[str] = tuple(PLACES)) -> None:
+    """Only what Retort put there is deleted."""
+    for name in formats:
+        if (path := folder.export / PLACES[name]).exists():
+            discard(path)
+            say("export", f"Withdrew {path}, which no longer passes.", "yellow")
+    if "gguf" in formats:
+        (folder.export / "Modelfile").unlink(missing_ok=True)
+    _record(folder, {name: made for name, made in _made(folder).items() if name not in formats})
+
+
+class Exporter:
+    def __init__(
+        self, config: Config, trained: LocalModel, data: Prepared, evaluation: Evaluation, folder: RunFolder
+    ) -> None:
+        self.config, self.trained, self.data, self.evaluation, self.folder = config, trained, data, evaluation, folder
+        self.original = Original(trained, data.test.examples, config)
+        self.precision = trained.device.precision if config.export.precision == "auto" else config.export.precision
+
+    def run(self) -> list[Export]:
+        """Exports that an earlier command made stay, and must pass today's gates too."""
+        folder, made = self.folder, _made(self.folder)
+        if not self.config.export.formats and not made:
+            return []
+        weights = digest(self.trained.identity())
+        precisions = {"merged": self.precision, "gguf": self.config.export.quantization.lower()}
+        wanted = {name: {"precision": precisions[name], "weights": weights} for name in self.config.export.formats}
+        new = [name for name in wanted if made.get(name) != wanted[name]]
+        with ExitStack() as stack:
+            for stale in folder.path.glob(f".export-*{PARTIAL}"):  # of a killed run
+                discard(stale)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(PARTIAL, ".export-", folder.path)))
+            self._build(new, scratch)
+            exports = [
+                self._check(name, (made | wanted)[name], (scratch if name in new else folder.export) / PLACES[name])
+                for name in PLACES
+                if name in made | wanted
+            ]
+            failed = [export.format for export in exports if export.verdict != "pass"]
+            if failed:
+                withdraw(folder, [name for name in failed if name not in new])
+            elif new:
+                self._publish(new, scratch, made | wanted)
+        return exports
+
+    def _build(self, formats: Sequence[str], scratch: Path) -> None:
+        if formats:
+            say("export", f"Writing {' and '.join(formats)}")
+            write_merged(self.trained, self.precision, scratch / PLACES["merged"])
+        if "gguf" in formats:
+            from train.export.gguf import write_gguf
+
+            merged, path = (scratch / PLACES[name] for name in ("merged", "gguf"))
+            write_gguf(merged, self.trained.encoder, self.config.export, self.config.name, path)
+
+    def _check(self, name: str, made: dict[str, str], path: Path) -> Export:
+        """What was found is kept under eval/, and so goes when the gates change."""
+        findings, precision = self.folder.eval / f"export-{name}", made["precision"]
+        record = findings / "comparison.json"
+        if record.is_file() and (stored := read_json(record)).pop("of") == made:
+            results = Results.read(findings) if (findings / "gates.json").is_file() else None
+            if not results or results.is_complete:
+                return Export(name, precision, Comparison(**stored), results)
+        if findings.exists():
+            discard(findings)
+        model = self._model(name, precision, path)
+        comparison = self.original.compare(model)
+        if comparison.mean_difference > BROKEN and not precision.startswith(("q", "iq", "tq", "mx")):
+            raise RunError(
+                f"The {name} export is not the trained model: its log-probabilities differ by "
+                f"{comparison.mean_difference:.2g} on average. Nothing was exported."
+            )
+        results = self.evaluation.run(model, findings, name) if comparison.largest_difference > LOSSLESS else None
+        write_json(record, asdict(comparison) | {"of": made})
+        return Export(name, precision, comparison, results)
+
+    def _model(self, name: str, precision: str, path: Path) -> LocalModel | GgufModel:
+        trained = self.trained
+        if name == "gguf":
+            return GgufModel(name, path.resolve(), self.config.export.llama_cpp, trained.encoder, trained.run)
+        base = BaseModel.resolve(ModelConfig(name=str(path), trust_remote_code=trained.base.trust_remote_code))
+        device = replace(trained.device, precision=precision)
+        size = sum(file.stat().st_size for file in path.glob("*.safetensors"))
+        if device.kind == "cuda" and size > 0.8 * torch.cuda.mem_get_info(0)[0]:
+            say("export", "The merged model doesn't fit this GPU, so it is checked on the CPU, slowly.", "yellow")
+            device = Device("cpu", precision)
+        return LocalModel(name, base, device, run=trained.run)
+
+    def _publish(self, formats: Sequence[str], scratch: Path, made: dict[str, dict[str, str]]) -> None:
+        export = self.folder.export
+        _record(self.folder, {name: settings for name, settings in made.items() if name not in formats})
+        export.mkdir(exist_ok=True)
+        for name in formats:
+            if (export / PLACES[name]).exists():
+                discard(export / PLACES[name])
+            (scratch / PLACES[name]).replace(export / PLACES[name])
+        if "gguf" in formats:
+            self._write_modelfile()
+        _record(self.folder, made)
+
+    def _write_modelfile(self) -> None:
+        system, longest = usual_system_prompt(self.data.train.examples), max(self.data.train.lengths)
+        if text := modelfile(self.trained.encoder, PLACES["gguf"], self.original.rows, system, longest):
+            write_text(self.folder.export / "Modelfile", text)
+        else:
+            say(
+                "export",
+                "No Modelfile: Ollama's templates can't give these prompts exactly. Use llama-server.",
+                "yellow",
+            )
+
+
+def _made(folder: RunFolder) -> dict[str, dict[str, str]]:
+    """The exports that are there, each with its precision and the weights it came from."""
+    path = folder.export / "exports.json"
+    return {
+        name: made
+        for name, made in (read_json(path) if path.exists() else {}).items()
+        if (folder.export / PLACES[name]).exists()
+    }
+
+
+def _record(folder: RunFolder, made: dict[str, dict[str, str]]) -> None:
+    if made:
+        write_json(folder.export / "exports.json", made)
+        return
+    (folder.export / "exports.json").unlink(missing_ok=True)
+    if folder.export.is_dir() and not any(folder.export.iterdir()):
+        folder.export.rmdir()
