@@ -3,4 +3,5 @@ defaults:
   - _self_
   - model: null
   - method: lora
+  - teacher: null
   - recipe: null

@@ -11,12 +11,15 @@ def _job(config: Config) -> Exit:
     # These take seconds, which --help and config errors shouldn't wait for.
     from data_prep.prepare import prepare
     from data_prep.preview import show_examples
+    from distill.stage import Distillation
     from retort.base_model import BaseModel
+    from retort.device import Device
     from retort.run_folder import RunFolder
 
     base = BaseModel.resolve(config.model)
-    folder = RunFolder.locate(config, base)
-    data = prepare(config.data, base, config.seed, folder.data)
+    distillation = Distillation.of(config, base, Device.choose())
+    folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
+    data = prepare(config, base, folder.data)
     show_examples(data.train, base.encoder)
     if config.dry_run:
         say("dry run", f"Nothing was written. The data would go to {folder.data}")

@@ -58,8 +58,8 @@ def _is_header(names: Sequence[str], data: DataConfig) -> bool:
 def _example(place: str, fields: dict[str, Any], columns: Columns, system: str) -> Example:
     example = to_example(place, fields, columns)
     messages = list(example.messages)
-    if not any(message["role"] == "user" for message in messages):
-        raise BadRow("it has no user's message")
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise BadRow("its prompt is empty")
     if messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     messages[-1] = {key: value for key, value in messages[-1].items() if key != "weight"}

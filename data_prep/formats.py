@@ -50,9 +50,9 @@ def find_columns(names: Sequence[str], data: DataConfig, *, needs_answer: bool =
     return _find_columns(tuple(names), data.prompt, data.completion, data.system, needs_answer)
 
 
-def names_the_columns(names: Sequence[str], data: DataConfig) -> bool:
+def names_the_columns(names: Sequence[str], data: DataConfig, needs_answer: bool = True) -> bool:
     try:
-        find_columns(names, data)
+        find_columns(names, data, needs_answer=needs_answer)
     except BadRow:
         return False
     return True

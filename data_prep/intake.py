@@ -28,8 +28,8 @@ VALUES_SHOWN = 10
 
 
 class Intake:
-    def __init__(self, data: DataConfig, base: BaseModel) -> None:
-        self.data, self.base = data, base
+    def __init__(self, data: DataConfig, base: BaseModel, needs_answers: bool = True) -> None:
+        self.data, self.base, self.needs_answers = data, base, needs_answers
         self.max_length = _max_length(data, base)
         self.read = 0
         self.rows: list[Row] = []
@@ -47,7 +47,7 @@ class Intake:
         }
 
     def run(self) -> "Intake":
-        screener = Screener(self.data, self.base, self.max_length)
+        screener = Screener(self.data, self.base, self.max_length, self.needs_answers)
         with progress("data", None) as advance:
             for result in parallel_map(screener, self._records()):
                 self._take(result)
@@ -66,7 +66,9 @@ class Intake:
         for part, sources in data_sources(self.data).items():
             for source in sources:
                 record = None
-                for record in read_records(source, partial(names_the_columns, data=self.data)):
+                for record in read_records(
+                    source, partial(names_the_columns, data=self.data, needs_answer=self.needs_answers)
+                ):
                     yield part, source.name, record
                 if record is None and len(sources) == 1:
                     raise InputError(f"{source.name} has no rows.")

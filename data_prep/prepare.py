@@ -10,19 +10,20 @@ from data_prep.report import build_report, show_report
 from data_prep.screen import Row
 from data_prep.spool import Selection
 from retort.base_model import BaseModel
-from retort.config import DataConfig
+from retort.config import Config
 from retort.errors import InputError
 
 
-def prepare(data: DataConfig, base: BaseModel, seed: int, folder: Path) -> Prepared:
+def prepare(config: Config, base: BaseModel, folder: Path) -> Prepared:
     """The data stored in `folder` if there is any, else the data prepared anew. Nothing is written."""
-    prepared = Prepared.load(folder, base.encoder) if folder.exists() else _prepare(data, base, seed)
+    prepared = Prepared.load(folder, base.encoder) if folder.exists() else _prepare(config, base)
     show_report(prepared.report)
     return prepared
 
 
-def _prepare(data: DataConfig, base: BaseModel, seed: int) -> Prepared:
-    intake = Intake(data, base).run()
+def _prepare(config: Config, base: BaseModel) -> Prepared:
+    data, seed = config.data, config.seed
+    intake = Intake(data, base, needs_answers=not config.teacher.is_set).run()
     parts: dict[str, list[Row]] = {name: [] for name in PARTS}
     for row, place in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
         if place in parts:

@@ -15,7 +15,7 @@ from data_prep.records import BadRow, Record, as_text, cell
 from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
 from retort.config import DataConfig
-from retort.encoding import TemplateMismatch
+from retort.encoding import Encoded, TemplateMismatch
 from retort.example import Example, is_trained
 from retort.files import read_users_text
 
@@ -78,7 +78,8 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 
 
 class Screener:
-    def __init__(self, data: DataConfig, base: BaseModel, max_length: int) -> None:
+    def __init__(self, data: DataConfig, base: BaseModel, max_length: int, needs_answers: bool = True) -> None:
+        self.needs_answers = needs_answers
         self.data, self.encoder, self.max_length = data, base.encoder, max_length
         self.vocabulary = base.vocabulary
         self.scrubber = Scrubber(data.privacy)
@@ -102,34 +103,20 @@ class Screener:
         result.cells = cells
         if is_filtered(cells, self.data):
             return "filtered"
-        columns = find_columns(list(fields), self.data)
+        columns = find_columns(list(fields), self.data, needs_answer=self.needs_answers)
         result.columns, result.answer_columns = columns.describe(), columns.completion
-        example = _trimmed(to_example(f"{result.file}:{result.line}", fields, columns))
-        if emptiness := _emptiness(example):
+        example = to_example(f"{result.file}:{result.line}", fields, columns)
+        if not self.needs_answers and example.messages and example.answer["role"] != "assistant":
+            example = replace(example, messages=[*example.messages, {"role": "assistant", "content": ""}])
+        example = _trimmed(example)
+        if emptiness := _emptiness(example, self.needs_answers):
             return emptiness
         own_system = example.messages[0]["role"] == "system"
         if self.system and not own_system:
             example = replace(example, messages=[{"role": "system", "content": self.system}, *example.messages])
-        if self.encoder.holds_control_token(example):
-            return "control_token"
-        scrubbed = self.scrubber.scrub(example)
-        if scrubbed.set_aside:
-            return scrubbed.set_aside
-        example = scrubbed.example
-
-        # Encoding costs the square of the turns, so a long chat is measured by its last one first.
-        result.length = len(self.encoder.encode_last_turn(example)) if len(example.messages) > LONG_CHAT else 0
-        if result.length > self.max_length:
-            return "too_long"
-        encoded = self.encoder.encode(example)
-        result.length = encoded.length
-        if result.length > self.max_length:
-            return "too_long"
-
-        if any(thread.ids.max() >= self.vocabulary for thread in encoded.threads):
-            raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
-
-        result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
+        if isinstance(vetted := self.vet(example, result), str):
+            return vetted
+        example, encoded, contacts_replaced = vetted
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
         turns = [turn for turn, message in enumerate(example.prompt) if is_trained(message)]
         result.row = Row(
@@ -146,10 +133,32 @@ class Screener:
             together=cells.get(self.data.keep_together or "", "").casefold(),
             style=prompt_style(example),
             answer_format=answer_format(example),
-            contacts_replaced=scrubbed.replaced,
+            contacts_replaced=contacts_replaced,
             own_system=own_system,
         )
         return None
+
+    def vet(self, example: Example, result: Screened) -> tuple[Example, Encoded, bool] | str:
+        """The example scrubbed, its tokens, and whether it has stand-ins; or the reason to set it aside."""
+        if self.encoder.holds_control_token(example):
+            return "control_token"
+        scrubbed = self.scrubber.scrub(example)
+        if scrubbed.set_aside:
+            return scrubbed.set_aside
+        example = scrubbed.example
+
+        # Encoding costs the square of the turns, so a long chat is measured by its last one first.
+        result.length = len(self.encoder.encode_last_turn(example)) if len(example.messages) > LONG_CHAT else 0
+        if result.length > self.max_length:
+            return "too_long"
+        encoded = self.encoder.encode(example)
+        result.length = encoded.length
+        if result.length > self.max_length:
+            return "too_long"
+        if any(thread.ids.max() >= self.vocabulary for thread in encoded.threads):
+            raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
+        result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
+        return example, encoded, scrubbed.replaced
 
 
 def is_filtered(cells: dict[str, str], data: DataConfig) -> bool:
@@ -179,9 +188,10 @@ def _trimmed(example: Example) -> Example:
     return replace(example, messages=messages)
 
 
-def _emptiness(example: Example) -> str | None:
+def _emptiness(example: Example, needs_answers: bool) -> str | None:
     answers = list(filter(is_trained, example.messages))
-    if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
+    needed = answers if needs_answers else answers[:-1]
+    if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in needed):
         return "empty_answer"
     if not any(message["role"] == "user" and message["content"].strip() for message in example.prompt):
         return "empty_prompt"

@@ -11,6 +11,7 @@ from eval.results import SANITY_NOTE, Cost, GateResult, Results
 from retort.console import console, printable, say
 
 STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+_PLAIN_LABEL = re.compile(r"(?!(?:.*\d){5})[\w /()+-]{1,40}")
 HEADINGS = ("gate", "needs", "value", "95% interval", "rows", "verdict")
 
 
@@ -24,7 +25,7 @@ def show_gates(results: Results) -> None:
         for remark in result.remarks():
             say("gate", f"{name}: {remark}")
     if cost := results.cost.get("model"):
-        say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second:,.0f} tokens/s")
+        say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
 
 
 def show_verdict(verdict: str, sanity_check_only: bool) -> None:
@@ -49,11 +50,12 @@ def markdown(text: str) -> str:
 
 
 def figures(results: Results, prefix: str = "") -> dict[str, Any]:
-    """Flat, for W&B's summary. No row's text is among them."""
+    """Flat, for W&B's summary. A slice goes by its number unless its name is a plain label."""
     found: dict[str, Any] = {"verdict": results.verdict}
     for name, result in results.gates.items():
         found |= {f"gates/{name}/{key}": getattr(result, key) for key in ("verdict", "value", "low", "high", "n")}
-        found |= {f"gates/{name}/slices/{part}": figure.value for part, figure in result.slices.items()}
+        for number, (part, figure) in enumerate(result.slices.items(), 1):
+            found[f"gates/{name}/slices/{part if _PLAIN_LABEL.fullmatch(part) else number}"] = figure.value
     for name, cost in results.cost.items():
         found |= {f"cost/{name}/{key}": value for key, value in vars(cost).items()}
     return {prefix + key: value for key, value in found.items()}
@@ -67,7 +69,7 @@ def _cells(name: str, result: GateResult) -> list[str]:
     value = result.value_text + (f"\n({result.change_text})" if result.change_text else "")
     return [
         name,
-        f"{result.metric}\n{result.requirement}",
+        f"{result.measure}\n{result.requirement}",
         value,
         result.interval_text,
         f"{result.n:,}",

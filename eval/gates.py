@@ -12,8 +12,9 @@ import numpy as np
 from eval.metrics import Metric, Outcome, Score, Unfit
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
-from retort.config import Config, Gate
+from retort.config import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
+from retort.files import digest, file_digest
 
 BASE = "base"
 SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}
@@ -34,6 +35,19 @@ class NamedGate:
     gate: Gate
     metric: Metric
     setting: Any  # what the metric's setup returned
+    key: str = ""  # in the config
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the gate, with any file of rules, schema or rubric, and with the code in a metric's folder."""
+        setting, code = self.setting, source_file(self.metric)
+        neighbours = [file_digest(path) for path in sorted(code.parent.glob("*.py"))] if code else []
+        described = (
+            (setting.rubric, setting.question.task)
+            if self.judging
+            else getattr(setting, "schema", None) or getattr(setting, "config", setting)
+        )
+        return digest([as_plain(self.gate), repr(described), neighbours])
 
     @property
     def judging(self) -> Judging | None:
@@ -47,6 +61,10 @@ class NamedGate:
         if self.metric.either_way and (gate.min is None) != (gate.max is None):
             return gate.max is None
         return self.metric.higher_is_better
+
+    @property
+    def punishes_cut_off(self) -> bool:
+        return self.higher_is_better and math.isfinite(self.metric.bounds[0])
 
     @property
     def score_key(self) -> str:
@@ -78,12 +96,12 @@ class NamedGate:
             words = f"better than {gate.vs}" if gate.margin is None else f"within {gate.margin:g} of {gate.vs}"
         return (f"p{gate.percentile:g} " if gate.percentile else "") + words + (f" for every {by}" if by else "")
 
-    def forced_mark(self, outcome: Outcome) -> Mark | None:
-        """The mark of an answer that is missing or cut off, where its text doesn't matter."""
+    def forced_mark(self, outcome: Outcome, is_rival: bool = False) -> Mark | None:
+        """The mark of a missing answer, or of the model's if it was cut off. A rival gets credit for what it wrote."""
         answers = [turn.prediction for turn in self.turns(outcome) if turn.prediction]
         if error := next((answer.error for answer in answers if answer.error), None):
             return Mark(None, (f"no answer: {error}",))
-        if self.is_cut_off(outcome) and self.higher_is_better and math.isfinite(self.metric.bounds[0]):
+        if self.is_cut_off(outcome) and self.punishes_cut_off and not is_rival:
             return Mark(self.metric.bounds[0], ("cut off at the token limit",))
         return None
 
@@ -126,14 +144,18 @@ class NamedGate:
 
 def named_gates(config: Config) -> list[NamedGate]:
     """The gates that the config names, or the sanity check."""
-    named = []
-    for name, gate in (_given(config) or SANITY_CHECK).items():
-        metric = find_metric(f"eval.gates.{name}.metric", gate.metric)
-        with about_gate(name):
-            if stray := [option for option in _options(gate) if option not in metric.options]:
-                raise InputError(f"{gate.metric} takes no {stray[0]}.")
-            named.append(NamedGate(name, gate, metric, metric.setup(gate, config) if metric.setup else None))
-            _refuse_hopeless(named[-1], config)
+    return [
+        name_gate(f"eval.gates.{name}", name, gate, config) for name, gate in (_given(config) or SANITY_CHECK).items()
+    ]
+
+
+def name_gate(key: str, name: str, gate: Gate, config: Config) -> NamedGate:
+    metric = find_metric(f"{key}.metric", gate.metric)
+    with about(key):
+        if stray := [option for option in _options(gate) if option not in metric.options]:
+            raise InputError(f"{gate.metric} takes no {stray[0]}.")
+        named = NamedGate(name, gate, metric, metric.setup(gate, config) if metric.setup else None, key)
+        _refuse_hopeless(named, config)
     return named
 
 
@@ -142,11 +164,11 @@ def is_sanity_check(config: Config) -> bool:
 
 
 @contextmanager
-def about_gate(name: str) -> Iterator[None]:
+def about(key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"eval.gates.{name}: {error}") from error
+        raise InputError(f"{key}: {error}") from error
 
 
 def _given(config: Config) -> dict[str, Gate]:

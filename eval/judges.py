@@ -11,7 +11,7 @@ from eval.measure import blank_outcome
 from eval.metrics import Outcome, Unfit
 from eval.metrics.judged import Judging, Material
 from eval.results import Agreement
-from retort.answer_cache import AnswerCache
+from retort.cached_model import CachedModel
 from retort.config import Config
 from retort.console import progress
 from retort.errors import InputError
@@ -77,8 +77,9 @@ def ask(judge: Model, questions: Sequence[Example], config: Config) -> dict[str,
     """The replies by the questions' ids. One that was cut off is left out."""
     distinct = list({question.id: question for question in questions}.values())
     replies = {}
-    with progress("judge", len(distinct)) as advance:
-        for reply in AnswerCache(judge, config).answers(distinct, config.eval.judge_tokens):
+    cached, limit = CachedModel(judge.name, judge, config.cache_dir), config.eval.judge_tokens
+    with progress("judge", len(distinct)) as advance, cached.load(distinct, limit, config) as generator:
+        for reply in generator.generate(distinct, limit):
             if reply.stopped:
                 replies[reply.id] = reply.text
             advance(1, judge.name)

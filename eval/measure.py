@@ -1,6 +1,5 @@
 """Running one model over the gates' rows. It answers each prompt once, however many gates and files hold it."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +14,7 @@ from retort.console import progress
 from retort.encoding import Encoder
 from retort.example import Example
 from retort.files import digest
-from retort.generation import Generator, TokenGenerator
+from retort.generation import Generator, TokenGenerator, clocked
 from retort.models import Model
 from retort.replies import Prediction, ReplyReader, calls_of, split_reasoning
 
@@ -82,18 +81,19 @@ def _answers(
 ) -> tuple[dict[str, Prediction], Cost | None]:
     distinct = {_prompt_key(example): example for example in examples}
     answers: dict[str, Prediction] = {}
-    started, total = time.perf_counter(), 0
+    requests = [replace(example, id=key) for key, example in distinct.items()]
+    tokens, seconds = 0, 0.0
     with progress(label, len(distinct)) as advance:
-        for prediction in generator.generate([replace(example, id=key) for key, example in distinct.items()], limit):
+        for prediction in clocked(generator.generate(requests, limit)):
             answers[prediction.id] = prediction
-            total += prediction.tokens or 0
-            speed = total / (time.perf_counter() - started)
-            advance(1, f"answering  {speed:,.0f} tokens/s")
+            tokens, seconds = tokens + (prediction.tokens or 0), seconds + (prediction.share_of_time or 0)
+            advance(1, f"answering  {tokens / (seconds or 1):,.0f} tokens/s")
     if not (lengths := [answer.tokens for answer in answers.values() if answer.tokens is not None]):
         return answers, None
     p50, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist()
     cut_off = sum(not answer.stopped and not answer.error for answer in answers.values())
-    return answers, Cost(len(lengths), cut_off, p50, p95, p99, speed)
+    speeds = [count / seconds if seconds else None for count in (tokens, len(answers))]
+    return answers, Cost(len(lengths), cut_off, p50, p95, p99, *speeds)
 
 
 def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcome:

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from eval.gates import BASE, Mark
 from eval.metrics import Outcome
 from eval.plan import PlannedGate
-from eval.results import Results, rows
+from eval.results import Agreement, Results, rows
 from eval.rows import TEST
 from eval.verdicts import Evidence
 from retort.config import as_plain
@@ -25,8 +25,9 @@ FAILING_ROWS_LISTED = 50
 @dataclass(frozen=True)
 class Marked:
     gate: PlannedGate
-    outcomes: list[list[Outcome]]  # the model's, then the other's
+    outcomes: Sequence[Sequence[Outcome]]  # the model's, then the other's
     evidence: Evidence
+    agreement: Agreement | None
 
 
 def store(results: Results, marked: Sequence[Marked], folder: Path) -> None:
@@ -86,9 +87,9 @@ def _junit(results: Results, marked: Sequence[Marked]) -> str:
     suite = ElementTree.SubElement(
         root, "testsuite", name="gates", tests=str(len(results.gates)), failures=str(failures), errors="0"
     )
-    for (name, result), each in zip(results.gates.items(), marked, strict=True):
+    for (name, result), each in zip(results.gates.items(), marked, strict=False):
         case = ElementTree.SubElement(suite, "testcase", classname="gates", name=text(name))
-        figure = f"{result.metric} is {result.value_text} (interval {result.interval_text}, {rows(result.n)})"
+        figure = f"{result.measure} is {result.value_text} (interval {result.interval_text}, {rows(result.n)})"
         summary = text(f"{figure}; it needs to be {result.requirement}")
         if result.verdict == "pass":
             ElementTree.SubElement(case, "system-out").text = summary

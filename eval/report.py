@@ -37,6 +37,7 @@ def write_report(
     facts: Mapping[str, str],
     exports: Sequence[Any] = (),
     verdict: Verdict | None = None,
+    comparison: Mapping[str, str] | None = None,
 ) -> None:
     """`verdict` is the run's, where an export has changed it."""
     environment = jinja2.Environment(
@@ -48,7 +49,7 @@ def write_report(
     )
     environment.filters |= {"number": number, "rows": rows, "excerpt": _excerpt, "count": "{:,}".format}
     history = list(read_jsonl(folder.metrics)) if folder.metrics.exists() else []
-    data = folder.data / "report.json"
+    data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
     page = environment.get_template("report.html.jinja").render(
         title=title,
         verdict=verdict or results.verdict,
@@ -59,6 +60,8 @@ def write_report(
         charts=charts,
         loss=charts.LossChart.of(history) if history else None,
         data=read_json(data) if data.exists() else None,
+        teacher=read_json(teacher) if comparison else None,
+        comparison=comparison,
         worst=list(_worst(results, list(read_jsonl(folder.eval / "predictions.jsonl")))),
         version=__version__,
     )

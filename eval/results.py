@@ -71,6 +71,11 @@ class GateResult(Figure):
     reasons: dict[str, int] = field(default_factory=dict)  # how many rows gave each
     slices: dict[str, Figure] = field(default_factory=dict)
     agreement: Agreement | None = None
+    against_teacher: bool = False  # the references are its answers, not true ones
+
+    @property
+    def measure(self) -> str:
+        return f"agreement with the teacher ({self.metric})" if self.against_teacher else self.metric
 
     def remarks(self, most_reasons: int = 3) -> list[str]:
         """What a person should know beyond the figure."""
@@ -91,7 +96,8 @@ class Cost:
     p50: float  # tokens an answer
     p95: float
     p99: float
-    tokens_per_second: float  # over all answers together
+    tokens_per_second: float | None  # over all answers together; a batch file doesn't tell
+    answers_per_second: float | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class Results:
     fingerprint: str  # of the gates, the models and the rows
     cost: dict[str, Cost]
     breakdown: Breakdown | None
+    shown: dict[str, GateResult] = field(default_factory=dict)  # measured for the report, and not judged
 
     @property
     def is_complete(self) -> bool:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from data_prep import twins
+from data_prep.privacy import STAND_IN, Scrubber
 from data_prep.records import as_text, cell, column_key
 from retort.errors import InputError, suggest
 from retort.example import Example
@@ -28,6 +29,7 @@ class Rows:
     examples: Sequence[Example]
     answer_columns: Collection[str] = ()
     keep_together: str | None = None
+    answered_by_teacher: bool = False
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -63,11 +65,12 @@ class Rows:
             )
         return names
 
-    def seen_among(self, trained: Iterable[Example]) -> list[str]:
+    def seen_among(self, trained: Iterable[Example], scrubber: Scrubber) -> list[str]:
         """The ids of the rows that repeat a trained prompt, or its question and answer under another system prompt."""
         ids: dict[str, list[str]] = {}
         for example in self.examples:
-            for key in _sameness(example):
+            # Training saw the row with stand-ins for its contacts.
+            for key in {*_sameness(example), *_sameness(scrubber.scrub(example).example)}:
                 ids.setdefault(key, []).append(example.id)
         return list(dict.fromkeys(id for example in trained for key in _sameness(example) for id in ids.pop(key, ())))
 
@@ -101,6 +104,6 @@ def recall_rows(trained: Iterable[Example]) -> Rows:
 def _sameness(example: Example) -> list[str]:
     keys = [digest(twins.asked(example, with_system=True))]
     if example.has_answer:
-        answer = [example.answer["content"].strip(), example.answer.get("tool_calls")]
+        answer = [STAND_IN.sub("@", example.answer["content"].strip()), example.answer.get("tool_calls")]
         keys.append(digest([twins.asked(example, with_system=False), answer]))
     return keys

@@ -1,6 +1,7 @@
 """python -m eval: the gates on a model that this command didn't train."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from data_prep.as_is import read_as_is
 from data_prep.prepare import prepare
@@ -17,27 +18,41 @@ from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
 from retort.device import Device, explaining_exhaustion
-from retort.errors import Exit, InputError
+from retort.errors import Exit, InputError, RunError
 from retort.models import Model
 from retort.resolve import resolve_model, untuned
 from retort.run_folder import RunFolder
+from retort.teacher import TEACHER, find_teacher
 from retort.tracking import tracking
 
 
 def run(config: Config) -> Exit:
+    try:
+        return _run(config)
+    except RunError as error:  # as a dead server does, before the folder is even known by its identity
+        if config.out and (earlier := RunFolder.of_evaluation(Path(config.out).expanduser())):
+            earlier.forget_verdict()
+            earlier.record_status("broke", Exit.BROKE, str(error))
+        raise
+
+
+def _run(config: Config) -> Exit:
     gates = named_gates(config)
     device = Device.choose(config.device, config.model.precision)
-    model = resolve_model("eval.model", config.eval, config, device, base_name=config.model.name)
+    model = resolve_model(
+        "eval.model",
+        config.eval.models.get(config.eval.model or "", config.eval),
+        config,
+        device,
+        base_name=config.model.name,
+    )
     if is_sanity_check(config) and not (model.encoder and untuned(model, config, device)):
         raise InputError("No gate is named. Add one, as in 'eval.gates.accurate={metric:exact_match,min:0.85}'.")
     test, stored = _test_rows(config, model), model.run
-    candidate = Candidate(
-        model,
-        test,
-        known=lambda name: untuned(model, config, device) if name == BASE else None,
-        trained_on=(lambda: stored.examples("train")) if stored else None,
-    )
-    evaluation = Evaluation(config, Planner(config, device, candidate).plan(gates))
+    known = {BASE: lambda: untuned(model, config, device), TEACHER: lambda: find_teacher(config, device)}
+    planner = Planner(config, device, lambda name: known[name]() if name in known else None)
+    candidate = Candidate(model, test, trained_on=(lambda: stored.examples("train")) if stored else None)
+    evaluation = Evaluation(config, planner.plan(gates, candidate))
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
     folder = RunFolder.named(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
@@ -69,11 +84,12 @@ def _test_rows(config: Config, model: Model) -> Rows | None:
     data = config.data
     if config.model.name and data.path:  # a whole training job, whose split this repeats
         base = BaseModel.resolve(config.model)
-        prepared = prepare(data, base, config.seed, RunFolder.locate(replace(config, out=None), base).data)
+        prepared = prepare(config, base, RunFolder.locate(replace(config, out=None), base).data)
         return Rows(TEST, list(prepared.test.examples), prepared.report.get("answer_columns", ()), data.keep_together)
     key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
     if not names and (run := model.run):
-        return Rows(TEST, list(run.examples(TEST)), run.data_report().get("answer_columns", ()), data.keep_together)
+        columns = run.data_report().get("answer_columns", ())
+        return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher())
     if not names:
         return None
     found = read_as_is(key, names, data)

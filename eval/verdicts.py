@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +71,15 @@ def decide(named: NamedGate, evidence: Evidence) -> GateResult:
             notes.append(
                 f"About {rows(needed)} would settle it." if needed else "It is too close to its limit to settle."
             )
-    least, most = (round(limit, 300) if math.isfinite(limit) else None for limit in named.acceptable)
+    if (
+        evidence.theirs
+        and named.gate.vs == BASE
+        and (cut := sum(evidence.theirs.cut_off))
+        and named.gate.metric != "exact_match"
+    ):
+        notes.append(f"The base didn't stop on {rows(cut)}, and was scored on what it had written.")
+    # "Better than" starts a hair from zero, which is shown as zero.
+    least, most = (round(limit, 12) if math.isfinite(limit) else None for limit in named.acceptable)
     reasons = Counter(reason for mark in evidence.ours.rows for reason in mark.reasons)
     return GateResult(
         **vars(replace(figure, n=int(scored.sum()), verdict="fail" if objections or not parts else verdict)),
@@ -137,29 +146,36 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
 
 
 def _objections(named: NamedGate, evidence: Evidence) -> Iterator[str]:
-    gate, total, unscored = named.gate, len(evidence.groups), ~evidence.scored
-    marks = [mark for side in evidence.sides for mark in side.rows]
+    gate, marks = named.gate, [mark for side in evidence.sides for mark in side.rows]
     if broken := sum(mark.value is not None and not math.isfinite(mark.value) for mark in marks):
         yield f"The score is not a finite number on {rows(broken)}."
-    elif unscored.sum() > (TOLERATED_SHARE * total if gate.interval else 0) or not total:
+    elif not marks:
+        yield "It has no rows."
+    elif too_many := _too_many(~evidence.scored, named, evidence):
         causes = Counter(reason for mark in marks if mark.value is None for reason in mark.reasons)
         cause = f" ({causes.most_common(1)[0][0]})" if causes else ""
-        yield f"{unscored.sum():,} of {rows(total)} went unscored{cause}, which rules out a pass."
-    elif evidence.slices:
-        sizes, missed = Counter(evidence.slices), Counter(np.array(evidence.slices, dtype=object)[unscored])
-        for name, count in missed.items():
-            if count == sizes[name] or count > max(1, TOLERATED_SHARE * sizes[name]):
-                yield f"In the slice {name}, {count:,} of {rows(sizes[name])} went unscored."
+        yield f"{too_many} went unscored{cause}, which rules out a pass."
 
     # Where a cut-off answer already counts against the model, there is nothing more to hold against it.
     demands_more = gate.min is not None or (gate.vs and gate.margin is None)
-    counted = named.higher_is_better and math.isfinite(named.metric.bounds[0]) and demands_more
-    cut = {"the model's": 0 if counted else sum(evidence.ours.cut_off)}
+    sides = {} if named.punishes_cut_off and demands_more else {"the model": evidence.ours}
     if evidence.theirs and gate.vs != BASE and gate.metric != "stops":  # beating cut-off answers proves nothing
-        cut[f"{gate.vs}'s"] = sum(evidence.theirs.cut_off)
-    for whose, count in cut.items():
-        if count > (TOLERATED_SHARE * total if gate.interval else 0):
-            yield f"{count:,} of {whose} {total:,} answers didn't stop. For more room, raise eval.max_new_tokens."
+        sides[str(gate.vs)] = evidence.theirs
+    for who, side in sides.items():
+        if too_many := _too_many(np.array(side.cut_off, dtype=bool), named, evidence):
+            yield f"On {too_many}, {who} didn't stop. For more room, raise eval.max_new_tokens."
+
+
+def _too_many(flagged: NDArray[np.bool_], named: NamedGate, evidence: Evidence) -> str | None:
+    """Words for the flagged rows, if they are over the tolerated share of all rows or of a slice."""
+    tolerated = TOLERATED_SHARE if named.gate.interval else 0
+    if flagged.sum() > tolerated * len(flagged):
+        return f"{flagged.sum():,} of {rows(len(flagged))}"
+    sizes = Counter(evidence.slices or ())
+    for name, count in Counter(compress(evidence.slices or (), flagged)).items():
+        if count == sizes[name] or count > max(1, tolerated * sizes[name]):
+            return f"{count:,} of {rows(sizes[name])} in the slice {name}"
+    return None
 
 
 def _judging(named: NamedGate, parts: dict[str, Part]) -> Callable[[float], Verdict]:

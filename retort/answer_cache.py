@@ -4,59 +4,69 @@ Each process appends to a file of its own, so runs can share the cache over a ne
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import platformdirs
 
-from retort.config import Config
 from retort.errors import InputError
 from retort.example import Example
 from retort.files import digest
-from retort.models import Model
 from retort.replies import Prediction, ToolCall
+from retort.sampling import GREEDY, Sampling
 
 FOLDER = "answers-v1"
 
 
+def request_key(example: Example, sampling: Sampling = GREEDY) -> str:
+    prompt = [{key: value for key, value in message.items() if key != "weight"} for message in example.prompt]
+    return digest([prompt, example.tools, float(sampling.temperature), float(sampling.top_p), sampling.seed])
+
+
 class AnswerCache:
-    """One model's answers."""
+    """One model's answers. Each one's id is its request's key."""
 
-    def __init__(self, model: Model, config: Config) -> None:
-        self.model, self.config = model, config
-        root = Path(config.cache_dir).expanduser() if config.cache_dir else platformdirs.user_cache_path("retort")
-        self.folder = root / FOLDER / digest(model.identity())
+    def __init__(self, cache_dir: str | None, model_identity: Any) -> None:
+        root = Path(cache_dir).expanduser() if cache_dir else platformdirs.user_cache_path("retort")
+        self.folder = root / FOLDER / digest(model_identity)
 
-    def answers(self, examples: Sequence[Example], max_new_tokens: int) -> Iterator[Prediction]:
-        """The model is loaded only if some answer is missing, and a prompt that recurs is asked once."""
-        askers: dict[str, list[Example]] = {}
-        for example in examples:
-            askers.setdefault(digest([example.prompt, example.tools, max_new_tokens]), []).append(example)
-        for key, prediction in self._stored():
-            yield from (replace(prediction, id=example.id) for example in askers.pop(key, ()))
-        if not askers:
-            return
-        missing = [replace(same[0], id=key) for key, same in askers.items()]
-        with ExitStack() as stack:
-            try:
-                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                file = stack.enter_context((self.folder / f"{uuid4().hex}.jsonl").open("a", buffering=1))
-            except OSError as error:
-                raise InputError(f"cache_dir: {self.folder} can't be written: {error.strerror}.") from error
-            generator = stack.enter_context(self.model.load(missing, max_new_tokens, self.config))
-            for prediction in generator.generate(missing, max_new_tokens):
+    def find(self, keys: Iterable[str], limit: int) -> dict[str, Prediction]:
+        """An answer that ended by itself serves any limit that it fits. One that was cut off serves only its own."""
+        wanted, found = set(keys), {}
+        for row in self._rows():
+            asked_with = row.pop("limit")
+            fits = asked_with == limit or (row["stopped"] and (row["tokens"] or asked_with) <= limit)
+            if fits and row["id"] in wanted and row["id"] not in found:
+                calls = tuple(ToolCall(**call) for call in row.pop("tool_calls"))
+                found[row["id"]] = Prediction(**row, tool_calls=calls)
+        return found
+
+    def storing(self, predictions: Iterable[Prediction], limit: int) -> Iterator[Prediction]:
+        """Each is on disk before the next is asked for. A failure is not kept, so a later run tries it again."""
+        path = self.folder / f"{uuid4().hex}.jsonl"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = path.open("a", encoding="utf-8", buffering=1)
+        except OSError as error:
+            raise InputError(f"cache_dir: {self.folder} can't be written: {error.strerror}.") from error
+        try:
+            for prediction in predictions:
                 if not prediction.error:
-                    file.write(json.dumps(asdict(prediction)) + "\n")
-                yield from (replace(prediction, id=example.id) for example in askers[prediction.id])
+                    file.write(json.dumps(asdict(prediction) | {"limit": limit}) + "\n")
+                yield prediction
+        finally:
+            is_empty = not file.tell()
+            file.close()
+            if is_empty:
+                path.unlink()
 
-    def _stored(self) -> Iterator[tuple[str, Prediction]]:
+    def _rows(self) -> Iterator[dict[str, Any]]:
         for path in sorted(self.folder.glob("*.jsonl")):
-            with path.open("rb") as file:
+            with suppress(FileNotFoundError), path.open("rb") as file:
                 for line in file:
                     with suppress(ValueError):  # a kill cut the line short
-                        row = json.loads(line)
-                        calls = tuple(ToolCall(**call) for call in row.pop("tool_calls"))
-                        yield row["id"], Prediction(**row, tool_calls=calls)
+                        yield json.loads(line)

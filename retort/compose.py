@@ -19,8 +19,8 @@ from retort.config import Config, Gate, MethodConfig, ModelSource
 from retort.errors import InputError, first_line, suggest
 from retort.stored_run import StoredRun
 
-GROUPS = ("method", "model")
-FREELY_NAMED = {"eval.gates": Gate, "eval.models": ModelSource}
+GROUPS = ("method", "model", "teacher")
+FREELY_NAMED = {"eval.gates": Gate, "teacher.filters": Gate, "eval.models": ModelSource}
 
 
 def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
@@ -74,7 +74,8 @@ def _override(key: str, value: str) -> str:
 def _choice(group: str, value: Any) -> str:
     choices = sorted(path.stem for path in (bundled.folder("configs") / group).glob("*.yaml"))
     if value not in choices:
-        hint = f" For any other model, write model.name={value}." if group == "model" else ""
+        key = {"model": "model.name", "teacher": "teacher.model"}.get(group)
+        hint = f" For any other model, write {key}={value}." if key else ""
         raise InputError(f"{group}={value} is unknown. {suggest(str(value), choices)}{hint}")
     return str(value)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import field
+from dataclasses import field, fields
 from typing import Annotated, Any, Literal, dataclass_transform
 from urllib.parse import urlsplit
 
@@ -137,6 +137,8 @@ class ModelSource:
         if self.url and not is_url(self.url):
             raise ValueError("url must start with http:// or https://, as in http://localhost:8000/v1")
         for address in map(urlsplit, filter(is_url, [self.url or "", self.model or ""])):
+            if not re.fullmatch(r"(?:.*@)?(?:[\w.-]+|\[[\w:]+\])(?::[0-5]?\d{1,4}|:6[0-5]\d{3})?", address.netloc):
+                raise ValueError("a URL needs a host and, after a colon, a port number, as in http://localhost:8000/v1")
             if "@" in address.netloc or address.query:
                 raise ValueError("a URL is stored and shown, so it takes no password or query; see key_env")
         if self.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
@@ -199,6 +201,55 @@ class EvalConfig(ModelSource):
 
 
 @section
+class TeacherConfig(ModelSource):
+    system_file: str | None = None
+    max_new_tokens: PositiveInt = 1024
+    samples: PositiveInt = 1
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    keep_answers: bool = False
+    reasoning: Literal["remove", "keep"] = "remove"
+    drop_refusals: bool = False
+    filters: dict[str, Gate | None] = field(default_factory=dict)
+    select: Literal["all", "best", "majority"] = "all"
+    vote_on: re.Pattern[str] | None = None
+    max_lost: Fraction = 0.2
+    batch: str | None = None
+    input_price: NonNegativeFloat = 0
+    output_price: NonNegativeFloat = 0
+    budget: PositiveFloat | None = None
+    kl_weight: NonNegativeFloat = 0
+    kl_temperature: PositiveFloat = 1
+
+    def __post_init__(self) -> None:
+        ModelSource.__post_init__(self)
+        mistakes = {
+            "model is not set, so the other keys would do nothing": not self.is_set and vars(self) != _defaults(self),
+            "batch needs model, the name that the API knows": self.batch and not self.model,
+            "at temperature 0 all samples would be the same": self.samples > 1 and not self.heat,
+            f"select={self.select} needs samples of 2 or more": self.select != "all" and self.samples < 2,
+            "select=best ranks by the first of filters, so give one": self.select == "best"
+            and not any(self.filters.values()),
+            "vote_on only goes with select=majority": self.vote_on and self.select != "majority",
+            "budget needs input_price and output_price": self.budget and not (self.input_price and self.output_price),
+        }
+        for mistake in (mistake for mistake, is_made in mistakes.items() if is_made):
+            raise ValueError(mistake)
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.model or self.url)
+
+    @property
+    def heat(self) -> float:
+        return (0.8 if self.samples > 1 else 0) if self.temperature is None else self.temperature
+
+
+def _defaults(instance: Any) -> dict[str, Any]:
+    return {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields(instance)}
+
+
+@section
 class ExportConfig:
     formats: Annotated[tuple[Literal["merged", "gguf"], ...], BeforeValidator(_listed)] = ()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -220,6 +271,7 @@ class Config:
     method: MethodConfig
     data: DataConfig
     train: TrainConfig
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)

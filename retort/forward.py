@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from retort.attention import IMPLEMENTATION, Layout, TreeAttention
 from retort.device import Device
 from retort.encoding import Thread
-from retort.head import Head
+from retort.head import Head, TokenTerm
 from retort.packing import Pack, cut_into_packs
 
 # cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
@@ -67,17 +67,29 @@ class Runner:
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def cross_entropy(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the Pack's token losses, and each supervised token's own loss."""
+    def cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm] = ()) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the Pack's token losses with any terms, and each supervised token's cross-entropy."""
         targets, weights = self.tensor(pack.targets), self.tensor(pack.weights)
         with self.precision():
+            states = self._states(pack)
             if self.fast:
-                layout = TreeAttention(pack.tree, targets.device)
-                hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
-                return self.head.cross_entropy(hidden[self.tensor(pack.sources)], targets, weights)
-            with self.attention():
-                losses = torch.cat([self._stock_losses(thread) for thread in pack.threads])
-        return (losses * weights).sum(), losses.detach()
+                return self.head.cross_entropy(states, targets, weights, terms)
+        losses = functional.cross_entropy(states, targets, reduction="none")
+        return sum((term(states, slice(None)) for term in terms), losses @ weights), losses.detach()
+
+    @torch.no_grad()
+    def supervised_states(self, threads: Sequence[Thread], pack_tokens: int) -> Tensor:
+        """A row for each supervised token, in order, that `logits` can turn into its logits later."""
+        found: dict[int, Tensor] = {}
+        for pack in self.cut(threads, pack_tokens):
+            with self.precision():
+                parts = self._states(pack).split([int(np.count_nonzero(thread.weights)) for thread in pack.threads])
+            found |= zip(pack.members, parts, strict=True)
+        return torch.cat([found[member] for member in range(len(threads))])
+
+    def logits(self, states: Tensor) -> Tensor:
+        with self.precision():
+            return self.head.logits(states) if self.fast else states
 
     def cut(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
         if self.fast:
@@ -93,11 +105,21 @@ class Runner:
             ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
             yield from zip(pack.members, np.split(losses, ends[:-1]), strict=True)
 
-    def _stock_losses(self, thread: Thread) -> Tensor:
+    def _states(self, pack: Pack) -> Tensor:
+        """At the places that predict supervised tokens: the hidden states, or on the stock path the logits."""
+        if not self.fast:
+            with self.attention():
+                return torch.cat([self._stock_logits(thread) for thread in pack.threads])
+        layout = TreeAttention(pack.tree, torch.device(self.device.place))
+        return self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)[
+            self.tensor(pack.sources)
+        ]
+
+    def _stock_logits(self, thread: Thread) -> Tensor:
         ids = self.tensor(thread.ids.astype(np.int64))
         supervised = self.tensor(np.flatnonzero(thread.weights))
         # Counted from the end, which is right whether or not the model honours logits_to_keep.
         kept = len(thread) - int(np.flatnonzero(thread.weights)[0]) + 1
         output = self._stock_forward(self.causal_lm, input_ids=ids[None], use_cache=False, logits_to_keep=kept)
-        logits = output.logits[0, supervised - 1 - len(thread)]
-        return functional.cross_entropy(logits.float(), ids[supervised], reduction="none")
+        logits: Tensor = output.logits[0, supervised - 1 - len(thread)]
+        return logits.float()

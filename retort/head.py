@@ -1,5 +1,6 @@
 """The output head and its cross-entropy, a chunk at a time, so that logits never exist for a whole Pack."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ from transformers import PreTrainedModel
 
 # Logits per chunk. A CPU is fastest on what its allocator reuses; a GPU on large products.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+
+
+# A further loss: from some supervised tokens' logits, and which of a Pack's they are, to their weighted sum.
+TokenTerm = Callable[[Tensor, slice], Tensor]
 
 
 class Head:
@@ -25,11 +30,13 @@ class Head:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the tokens' losses, to differentiate, and each token's own loss."""
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, terms: Sequence[TokenTerm] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the tokens' losses with any terms, to differentiate, and each token's cross-entropy."""
         if torch.is_grad_enabled():
             trained = [parameter for parameter in self.linear.parameters() if parameter.requires_grad]
-            return _EagerGradient.apply(self, targets, weights, hidden, *trained)
+            return _EagerGradient.apply(self, terms, targets, weights, hidden, *trained)
         losses = torch.cat([self.losses(hidden[rows], targets[rows]) for rows in self.chunks(hidden)])
         return (losses * weights).sum(), losses
 
@@ -46,23 +53,32 @@ class _EagerGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, head: Head, targets: Tensor, weights: Tensor, hidden: Tensor, *trained: Tensor
+        ctx: Any,
+        head: Head,
+        terms: Sequence[TokenTerm],
+        targets: Tensor,
+        weights: Tensor,
+        hidden: Tensor,
+        *trained: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        losses = torch.empty_like(weights)
+        losses, loss = torch.empty_like(weights), weights.new_zeros(())
         gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (hidden, *trained)]
         for rows in head.chunks(hidden):
             with torch.enable_grad():
                 chunk = hidden[rows].detach().requires_grad_()
-                chunk_losses = head.losses(chunk, targets[rows])
+                logits = head.logits(chunk)
+                chunk_losses = functional.cross_entropy(logits, targets[rows], reduction="none")
+                with torch.autocast(hidden.device.type, enabled=False):
+                    chunk_total = sum((term(logits, rows) for term in terms), chunk_losses @ weights[rows])
             with torch.autocast(hidden.device.type, enabled=False):
-                parts = torch.autograd.grad(chunk_losses, [chunk, *trained], weights[rows])
-            losses[rows] = chunk_losses
+                parts = torch.autograd.grad(chunk_total, [chunk, *trained])
+            losses[rows], loss = chunk_losses, loss + chunk_total
             for total, part in zip([gradients[0][rows], *gradients[1:]], parts, strict=True):
                 total += part
         ctx.save_for_backward(*gradients)
         ctx.mark_non_differentiable(losses)
-        return (losses * weights).sum(), losses
+        return loss, losses
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(gradient * outer[0] for gradient in ctx.saved_tensors)
+        return None, None, None, None, *(gradient * outer[0] for gradient in ctx.saved_tensors)

@@ -53,6 +53,13 @@ def fit(
     return MemoryPlan(pack_tokens, layers)
 
 
+def cache_tokens(config: PreTrainedConfig, device: Device) -> int:
+    """How many tokens' keys, in fp32, and values fit in half the free memory."""
+    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
+    return int(_free_bytes(device) // 2 // (config.num_hidden_layers * heads * width * (4 + device.dtype.itemsize)))
+
+
 def checkpoint_layers(model: PreTrainedModel, count: int) -> None:
     if count == 0 or not model.supports_gradient_checkpointing:
         return

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from retort.base_model import BaseModel
 from retort.config import Config, ModelSource
@@ -22,6 +22,28 @@ from retort.stored_run import StoredRun
 TEMPLATE_ALLOWANCE = 512  # tokens that an unknown template may add to a prompt
 
 
+class Model(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """None if it takes only messages, not token ids."""
+
+    @property
+    def run(self) -> StoredRun | None:
+        """The run that trained it."""
+
+    def identity(self) -> Any:
+        """All that decides its answers."""
+
+    def check(self) -> None:
+        """Raises now if loading it later would."""
+
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> AbstractContextManager[Generator]:
+        """Ready for these examples. Its weights leave memory with the block."""
+
+
 @dataclass(frozen=True)
 class LocalModel:
     name: str
@@ -29,24 +51,29 @@ class LocalModel:
     device: Device
     tuned: Path | None = None  # an adapter for the base, or weights to take its place
     nf4: bool = False
-    run: StoredRun | None = None  # that trained it
+    run: StoredRun | None = None
 
     @property
     def encoder(self) -> Encoder:
         return self.base.encoder
 
     def identity(self) -> Any:
-        """All that decides its answers."""
+        return [*self.weights_identity(), self.device.precision]
+
+    def weights_identity(self) -> list[Any]:
         weights = sorted(self.tuned.glob("*.safetensors")) + sorted(self.tuned.glob("*.bin")) if self.tuned else []
-        settings = [digest(self.encoder.tokenizer.chat_template), self.nf4, self.device.precision]
-        return [self.base.fingerprint, *map(file_digest, weights), *settings]
+        return [
+            self.base.fingerprint,
+            *map(file_digest, weights),
+            digest(self.encoder.tokenizer.chat_template),
+            self.nf4,
+        ]
 
     def check(self) -> None:
         self.base.skeleton()
 
     @contextmanager
     def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[LocalGenerator]:
-        """Ready for these examples. The weights leave memory with the block."""
         base, device, probes = self.base, self.device, self._probes(examples)
         model = (
             load_tuned(base, device, self.tuned, nf4=self.nf4)
@@ -123,9 +150,6 @@ class ServedModel:
         from retort.served import Endpoint, ServedGenerator  # the client takes a second to import
 
         return ServedGenerator(Endpoint.of(self.source))
-
-
-Model = LocalModel | GgufModel | ServedModel
 
 
 def _size(example: Example) -> int:

@@ -31,6 +31,7 @@ class Prediction:
     seconds: float = 0
     prompt_tokens: int | None = None
     error: str | None = None  # why there is no answer
+    share_of_time: float | None = None  # seconds since the answer before it, so that a set's shares add up
 
     @staticmethod
     def failed(id: str, error: str) -> "Prediction":
@@ -87,8 +88,9 @@ class ReplyReader:
     def read(self, example: Example, ids: Sequence[int], stopped: bool) -> tuple[str, str, tuple[ToolCall, ...]]:
         """The text, the reasoning and the calls."""
         whole = self.encoder.decode(ids[:-1] if stopped else ids)
-        text = self.encoder.visible(whole)
-        reasoning = whole.rpartition("</think>")[0].strip().removeprefix("<think>").strip() * (text != whole.strip())
+        reasoning, text = split_reasoning(whole)
+        if (visible := self.encoder.visible(whole)) != whole.strip():  # the prompt may have opened the block
+            reasoning, text = whole.rpartition("</think>")[0].strip().removeprefix("<think>").strip(), visible
         if not (example.tools or example.answer.get("tool_calls")) or not self._schema:
             return text, reasoning, ()
         try:
@@ -96,13 +98,13 @@ class ReplyReader:
         except (ValueError, KeyError, TypeError, RecursionError):
             return text, reasoning, (UNREADABLE_CALL,)
         calls = calls_of(message)
-        return (message.get("content") or "").strip() if calls else text, reasoning, calls
+        return split_reasoning(message.get("content") or "")[1] if calls else text, reasoning, calls
 
     def expected(self, example: Example) -> tuple[str, tuple[ToolCall, ...]]:
         """The row's own answer, as `read` would give it."""
         if example.answer.get("tool_calls") and not self._schema:
             return self.encoder.reference(example), ()
-        return self.encoder.visible(example.answer["content"]), calls_of(example.answer)
+        return split_reasoning(self.encoder.visible(example.answer["content"]))[1], calls_of(example.answer)
 
     def _parse(self, text: str, example: Example, schema: dict[str, Any]) -> Message:
         prefix = self.encoder.prompt_text(example)

@@ -21,7 +21,9 @@ from retort.stored_run import StoredRun
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def resolve_model(key: str, source: ModelSource, config: Config, device: Device, base_name: str = "") -> Model:
+def resolve_model(
+    key: str, source: ModelSource, config: Config, device: Device, base_name: str = ""
+) -> LocalModel | GgufModel | ServedModel:
     """No weights are loaded. `base_name` says where an adapter's base is now, if not where it was."""
     try:
         return _resolve(source, config, device, base_name)
@@ -42,7 +44,9 @@ def untuned(model: Model, config: Config, device: Device) -> LocalModel | None:
     return None
 
 
-def _resolve(source: ModelSource, config: Config, device: Device, base_name: str) -> Model:
+def _resolve(
+    source: ModelSource, config: Config, device: Device, base_name: str
+) -> LocalModel | GgufModel | ServedModel:
     if source.url or is_url(source.model or ""):
         return _served(source if source.url else replace(source, model=None, url=source.model))
     if not (name := source.model):
@@ -112,7 +116,8 @@ def _base_of(folder: Path, config: Config, base_name: str, template: str = "auto
     try:
         base = BaseModel.resolve(wanted, folder if has_tokenizer else None)
     except InputError as error:
-        raise InputError(f"{folder} needs its base. {str(error).removeprefix('model.name: ')}") from error
+        remedy = "If the base has moved, set base in its retort.json, or for eval.model set model.name."
+        raise InputError(f"{folder} needs its base. {str(error).removeprefix('model.name: ')} {remedy}") from error
     if provenance:
         provenance.refuse_other(base, folder)
     return base

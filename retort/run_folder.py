@@ -1,7 +1,7 @@
 """The folder that holds a run: its layout, its identity, and how it ended. docs/runs.md describes the format."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -16,10 +16,20 @@ from retort.base_model import BaseModel
 from retort.config import Config, as_plain
 from retort.device import Device
 from retort.errors import Exit, InputError, RetortError
-from retort.files import PARTIAL, digest, discard, existing_file, file_digest, read_json, write_json, write_text
+from retort.files import (
+    PARTIAL,
+    digest,
+    discard,
+    existing_file,
+    file_digest,
+    read_json,
+    read_users_text,
+    write_json,
+    write_text,
+)
 from retort.loading import NF4
 from retort.sources import KEYS, data_sources
-from retort.stored_run import FORMAT_VERSION
+from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
@@ -33,9 +43,11 @@ class RunFolder:
     identity: dict[str, Any]
 
     @staticmethod
-    def locate(config: Config, base: BaseModel) -> "RunFolder":
+    def locate(config: Config, base: BaseModel, teacher: dict[str, Any] | None = None) -> "RunFolder":
         """Where this config's run lives. Nothing is written, and a folder that holds anything else is refused."""
-        return RunFolder.named(config.out, config.name, _identity(config, base))
+        return RunFolder.named(
+            config.out, config.name, _identity(config, base) | {k: v for k, v in (teacher or {}).items() if v}
+        )
 
     @staticmethod
     def named(out: str | None, name: str, identity: dict[str, Any]) -> "RunFolder":
@@ -44,6 +56,14 @@ class RunFolder:
         folder._refuse_foreign()
         return folder
 
+    @staticmethod
+    def of_evaluation(path: Path) -> "RunFolder | None":
+        """If python -m eval left this folder."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if "eval.model" in (identity := read_json(path / "manifest.json")["identity"]):
+                return RunFolder(path, identity)
+        return None
+
     @property
     def manifest(self) -> Path:
         return self.path / "manifest.json"
@@ -51,6 +71,10 @@ class RunFolder:
     @property
     def data(self) -> Path:
         return self.path / "data"
+
+    @property
+    def teacher(self) -> Path:
+        return self.path / "teacher"
 
     @property
     def checkpoints(self) -> Path:
@@ -110,7 +134,7 @@ class RunFolder:
         """An old verdict must not outlive a run that breaks."""
         if self.eval.exists():
             discard(self.eval)
-        for page in (self.report, self.model / "README.md"):
+        for page in (self.report, self.model / "README.md", self.export / "merged" / "README.md"):
             page.unlink(missing_ok=True)
 
     def record_verdict(self, verdict: str) -> Exit:
@@ -132,6 +156,8 @@ class RunFolder:
             }
             write_json(self.manifest, manifest)
         write_text(self.path / "config.yaml", yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True))
+        if config.data.system_file and "model.name" in self.identity:  # for gates and chats from elsewhere, later
+            write_text(self.path / SYSTEM_PROMPT, read_users_text("data.system_file", config.data.system_file))
         self.record_status("running", None)
 
     @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ import openai
 from retort.config import ModelSource
 from retort.errors import InputError, RunError, first_line
 from retort.example import Example, Message
+from retort.generation import Samplings
 from retort.replies import Prediction, calls_of, split_reasoning
+from retort.sampling import GREEDY, Sampling
 
 OPENAI_HOST = "api.openai.com"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -43,6 +46,8 @@ class Endpoint:
         name = source.key_env or ("OPENAI_API_KEY" if endpoint.is_openai else None)
         if name and not os.environ.get(name, "").strip():
             raise InputError(f"{source.url} needs a key, and the environment variable {name} is not set.")
+        if name and not re.fullmatch(r"[!-~]+", os.environ[name].strip()):
+            raise InputError(f"The key in {name} has a space, a line break or an invisible character. Copy it again.")
         return replace(endpoint, key=os.environ[name].strip()) if name else endpoint
 
     @property
@@ -93,7 +98,9 @@ class ServedGenerator:
         for prediction in self.generate([GREETING], GREETING_TOKENS):
             assert prediction.error is None  # a failed greeting has raised
 
-    def generate(self, examples: Sequence[Example], max_new_tokens: int) -> Iterator[Prediction]:
+    def generate(
+        self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
+    ) -> Iterator[Prediction]:
         waiting = iter(examples)
         flying: set[asyncio.Task[Prediction]] = set()
         with asyncio.Runner() as runner:
@@ -102,7 +109,10 @@ class ServedGenerator:
                 while True:
                     # Topped up only here, so that a kill loses no more than `concurrency` answers.
                     for example in islice(waiting, self.endpoint.source.concurrency - len(flying)):
-                        flying.add(runner.get_loop().create_task(self._answer(client, example, max_new_tokens)))
+                        body = request_body(
+                            self.endpoint, example, max_new_tokens, (samplings or {}).get(example.id, GREEDY)
+                        )
+                        flying.add(runner.get_loop().create_task(self._answer(client, example, body)))
                     if not flying:
                         return
                     done, flying = runner.run(asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED))
@@ -110,18 +120,19 @@ class ServedGenerator:
             finally:
                 runner.run(_close(client, flying))
 
-    async def _answer(self, client: openai.AsyncOpenAI, example: Example, limit: int) -> Prediction:
+    async def _answer(self, client: openai.AsyncOpenAI, example: Example, body: dict[str, Any]) -> Prediction:
         try:
-            return await self._ask(client, example, limit)
+            return await self._ask(client, example, body)
         except (openai.APIError, _Malformed) as error:
             if example is GREETING or getattr(error, "status_code", None) in (401, 404, 429):
                 raise self.endpoint.failure(error) from None
-            await self._answer(client.with_options(max_retries=1), GREETING, GREETING_TOKENS)
+            await self._answer(
+                client.with_options(max_retries=1), GREETING, request_body(self.endpoint, GREETING, GREETING_TOKENS)
+            )
             status = getattr(error, "status_code", None)  # its message might quote the row
             return Prediction.failed(example.id, f"HTTP {status}" if status else self.endpoint.describe(error).lower())
 
-    async def _ask(self, client: openai.AsyncOpenAI, example: Example, limit: int) -> Prediction:
-        body = request_body(self.endpoint, example, limit)
+    async def _ask(self, client: openai.AsyncOpenAI, example: Example, body: dict[str, Any]) -> Prediction:
         for _ in range(MALFORMED_RETRIES + 1):
             started = time.perf_counter()
             reply = await client.post("/chat/completions", body=body, cast_to=str)
@@ -151,10 +162,16 @@ def only_model(endpoint: Endpoint) -> str:
     return served[0]
 
 
-def request_body(endpoint: Endpoint, example: Example, limit: int) -> dict[str, Any]:
+def request_body(endpoint: Endpoint, example: Example, limit: int, sampling: Sampling = GREEDY) -> dict[str, Any]:
     # OpenAI's newer models take only the new name of the limit, and many other servers only the old one.
     limit_key = "max_completion_tokens" if endpoint.is_openai else "max_tokens"
-    body = {"model": endpoint.source.model, **chat_fields(example), limit_key: limit, "temperature": 0}
+    body = {
+        "model": endpoint.source.model,
+        **chat_fields(example),
+        limit_key: limit,
+        "temperature": sampling.temperature,
+    }
+    body |= {"top_p": sampling.top_p, "seed": sampling.seed} if sampling.temperature else {}
     return {key: value for key, value in (body | endpoint.source.request).items() if value is not None}
 
 

@@ -12,6 +12,7 @@ from retort.example import Example
 from retort.files import read_json, read_jsonl
 
 FORMAT_VERSION = 1
+SYSTEM_PROMPT = "system.txt"
 # Where a run keeps models, from the run's folder.
 MODEL_PLACES = ("model", "export/merged", "export/model.gguf", "checkpoints/step-*")
 
@@ -36,7 +37,13 @@ class StoredRun:
         return None
 
     def examples(self, part: str) -> Iterator[Example]:
-        return (Example(**row) for row in read_jsonl(self.path / "data" / f"{part}.jsonl"))
+        """With the answers that the model learned or was tested on: the teacher's, if it had one."""
+        stage = "teacher" if (self.path / "teacher").is_dir() else "data"
+        return (Example(**row) for row in read_jsonl(self.path / stage / f"{part}.jsonl"))
+
+    def is_tested_against_teacher(self) -> bool:
+        report = self.path / "teacher" / "report.json"
+        return report.is_file() and read_json(report)["test_answers"] == "teacher"
 
     def data_report(self) -> dict[str, Any]:
         return dict(read_json(self.path / "data" / "report.json"))
@@ -45,5 +52,9 @@ class StoredRun:
         """The run's gates and its way of reading rows, without its model, its data files or its folder."""
         config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
         data = {key: value for key, value in config["data"].items() if key not in ("path", "validation", "test")}
-        kept = {key: config[key] for key in ("name", "eval", "wandb", "cache_dir", "export") if key in config}
-        return kept | {"data": data}
+        kept = {
+            key: config[key] for key in ("name", "teacher", "eval", "wandb", "cache_dir", "export") if key in config
+        }
+        if (self.path / SYSTEM_PROMPT).is_file():
+            data["system_file"] = str(self.path / SYSTEM_PROMPT)
+        return kept | {"data": data, "model": {"precision": config["model"]["precision"]}}

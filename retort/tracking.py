@@ -17,6 +17,7 @@ PATIENCE_SECONDS = 20
 # The part before the slash is a dashboard section.
 CURVES = {
     "loss": "train/loss",
+    "kl": "train/kl",
     "grad_norm": "train/grad_norm",
     "learning_rate": "train/learning_rate",
     "epoch": "train/epoch",
@@ -139,6 +140,6 @@ def _without_contacts(config: Config) -> dict[str, Any]:
     data, privacy = plain["data"], plain["data"]["privacy"]
     privacy |= {key: len(privacy[key]) for key in ("allow", "replace", "patterns")}
     data |= {key: list(data[key]) for key in ("only", "exclude")}
-    for gate in filter(None, plain["eval"]["gates"].values()):
+    for gate in filter(None, [*plain["eval"]["gates"].values(), *plain["teacher"]["filters"].values()]):
         gate["rules"] = len(gate["rules"])
     return plain

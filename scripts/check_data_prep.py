@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from scipy.sparse import csr_array
@@ -22,6 +23,7 @@ from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.cli import quiet_libraries
+from retort.compose import compose
 from retort.config import DataConfig, ModelConfig
 from retort.console import console
 from retort.files import read_json, write_jsonl
@@ -40,7 +42,11 @@ SEEDS = range(5)
 
 def prepared(base: BaseModel, path: Path, seed: int = 0) -> Prepared:
     with console.capture(), tempfile.TemporaryDirectory() as folder:
-        return prepare(DataConfig(path=(str(path),)), base, seed, Path(folder) / "data")
+        return prepare(
+            replace(compose([], training_job=False), data=DataConfig(path=(str(path),)), seed=seed),
+            base,
+            Path(folder) / "data",
+        )
 
 
 def with_twins(held_out: Sequence[str], train: Sequence[str]) -> int:

@@ -19,6 +19,7 @@ from retort.files import digest, whole
 from retort.forward import Runner
 from retort.memory import checkpoint_layers, plan_memory
 from retort.run_folder import RunFolder
+from retort.step import Term
 from retort.tracking import Tracker
 from train.checkpoints import Checkpoints
 from train.history import History
@@ -32,7 +33,15 @@ VALIDATIONS_PER_RUN = 10
 TRAINED_PER_VALIDATED_ROW = 4
 
 
-def tune(config: Config, base: BaseModel, device: Device, data: Prepared, folder: RunFolder, tracker: Tracker) -> None:
+def tune(
+    config: Config,
+    base: BaseModel,
+    device: Device,
+    data: Prepared,
+    folder: RunFolder,
+    tracker: Tracker,
+    terms: Sequence[Term] = (),
+) -> None:
     steps = Steps(data.train.encoded, config.train, config.seed)
     checkpoints = Checkpoints(folder.checkpoints)
     history = History.resume(folder.metrics, checkpoints.newest)
@@ -40,7 +49,7 @@ def tune(config: Config, base: BaseModel, device: Device, data: Prepared, folder
     generation = copy.deepcopy(runner.causal_lm.generation_config)  # Trainer rewrites its special tokens
 
     if checkpoints.newest < len(steps) and not history.out_of_patience(config.train.patience):
-        trainer = StepTrainer(runner, base.encoder.tokenizer, steps, config.train, pack_tokens, checkpoints)
+        trainer = StepTrainer(runner, base.encoder.tokenizer, steps, config.train, pack_tokens, checkpoints, terms)
         validation = _validation(runner, data.validation.encoded, steps, config.train, pack_tokens)
         _train(trainer, history, validation, config.train, tracker)
 

@@ -2,37 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from retort.config import TrainConfig
-from retort.encoding import Encoded, Thread
+from retort.encoding import Encoded
 from retort.files import digest
 from retort.packing import Indices
-
-
-@dataclass(frozen=True)
-class Step:
-    examples: list[Encoded]
-    seed: int  # for dropout
-
-    @property
-    def threads(self) -> list[Thread]:
-        return [thread for example in self.examples for thread in example.threads]
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.threads))
-
-    @property
-    def supervised_tokens(self) -> int:
-        return sum(example.supervised_tokens for example in self.examples)
-
-    @property
-    def weight(self) -> float:
-        return sum(float(thread.weights.sum()) for thread in self.threads)
+from retort.step import Step
 
 
 class Steps:
@@ -51,7 +29,7 @@ class Steps:
             raise IndexError(index)
         epoch, place = divmod(index, self.per_epoch)
         chosen = _shuffled(len(self.examples), self.seed, epoch)[place * self.batch_size :][: self.batch_size]
-        return Step([self.examples[i] for i in chosen], seed=int(digest([self.seed, index])[:8], 16))
+        return Step([self.examples[i] for i in chosen], chosen.tolist(), seed=int(digest([self.seed, index])[:8], 16))
 
 
 @lru_cache(maxsize=1)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from rich.syntax import Syntax
 
+from distill.comparison import Comparison
 from eval import display
 from eval.display import markdown
 from eval.report import write_report
@@ -29,6 +30,7 @@ class Ending:
     model: LocalModel
     folder: RunFolder
     results: Results
+    comparison: Comparison | None = None
     exports: Sequence[Export] = ()
 
     @property
@@ -38,7 +40,7 @@ class Ending:
     def write(self) -> None:
         config = self.config
         facts = {"Base": config.model.name, "Method": config.method.name, "Training": self._training}
-        write_report(self.folder, config.name, self.results, facts, self.exports, self.verdict)
+        write_report(self.folder, config.name, self.results, facts, self.exports, self.verdict, self._compared)
         write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
         if (merged := self.folder.export / PLACES["merged"]).is_dir():
             write_text(merged / "README.md", self._card(adapter=False))
@@ -56,6 +58,8 @@ class Ending:
             )
         elif self.verdict != "pass" and self.config.export.formats:
             say("", "Nothing was exported.")
+        for name, fact in self._compared.items():
+            say("student", f"{name[0].lower()}{name[1:]}: {fact}")
         say("trained", self._training)
         say("run", str(self.folder.path))
         say("report", str(self.folder.report))
@@ -74,8 +78,13 @@ class Ending:
                 f"{prefix}largest_difference": export.comparison.largest_difference,
             }
             found |= display.figures(export.results, prefix) if export.results else {}
+        found |= {f"distill/{name}": value for name, value in vars(self.comparison).items()} if self.comparison else {}
         best = self._history.best
         return found | ({"validation/best_step": best["step"]} if best else {})
+
+    @property
+    def _compared(self) -> dict[str, str]:
+        return self.comparison.facts() if self.comparison else {}
 
     @cached_property
     def _history(self) -> History:
@@ -105,6 +114,11 @@ class Ending:
             f"## Verdict: {self.results.verdict}",
             display.markdown_table(self.results),
         ]
+        if self._compared:
+            sections += [
+                "## Beside its teacher",
+                "\n".join(f"- {markdown(f'{k}: {v}')}" for k, v in self._compared.items()),
+            ]
         for export in self.exports:
             sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
             sections += [display.markdown_table(export.results)] if export.results else []

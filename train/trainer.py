@@ -1,5 +1,6 @@
 """The one trainer. One dataloader item is one Step; the optimizer, schedule and loss scaling stay TRL's."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trl import SFTConfig, SFTTrainer
 
 from retort.config import TrainConfig
 from retort.forward import Runner
+from retort.step import Term
 from train.checkpoints import Checkpoints
 from train.steps import Steps
 
@@ -34,9 +36,11 @@ class StepTrainer(SFTTrainer):
         config: TrainConfig,
         pack_tokens: int,
         checkpoints: Checkpoints,
+        terms: Sequence[Term] = (),
     ) -> None:
+        self.terms = terms
         self.runner, self.steps, self.pack_tokens, self.checkpoints = runner, steps, pack_tokens, checkpoints
-        self.last_step: dict[str, int] = {}
+        self.last_step: dict[str, float] = {}
         trained = {parameter: parameter.data for parameter in runner.model.parameters() if parameter.requires_grad}
         super().__init__(
             model=runner.model,
@@ -50,7 +54,7 @@ class StepTrainer(SFTTrainer):
         self.remove_callback(PrinterCallback)
         # Packs go through the model's own forward, because that is the call that wrappers such as DDP watch.
         # A plain function, since accelerate would rebind a method to the model.
-        self.model.forward = lambda pack: runner.cross_entropy(pack)
+        self.model.forward = lambda pack, terms: runner.cross_entropy(pack, terms)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))
@@ -59,20 +63,23 @@ class StepTrainer(SFTTrainer):
     def training_step(self, model: torch.nn.Module, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
         step = self.steps[inputs["step"]]
         packs = self.runner.cut(step.threads, self.pack_tokens)
+        for term in self.terms:
+            term.begin(step)
         torch.manual_seed(step.seed)
         if not model.training:
             model.train()
         loss, weight = torch.zeros((), device=self.args.device), step.weight
         with self.runner.attention():
             for pack in packs:
-                share = model(pack)[0] / weight
-                self.accelerator.backward(share)
-                loss += share.detach()
+                total, losses = model(pack, [term.for_pack(pack) for term in self.terms])
+                self.accelerator.backward(total / weight)
+                loss += losses @ self.runner.tensor(pack.weights) / weight  # the terms are logged apart
         self.last_step = {
             "examples": len(step.examples),
             "tokens": step.tokens,
             "computed_tokens": sum(len(pack.tree) for pack in packs),
             "supervised_tokens": step.supervised_tokens,
+            **{name: value for term in self.terms for name, value in term.figures().items()},
         }
         return loss
 

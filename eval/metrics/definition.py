@@ -1,6 +1,7 @@
 """What a metric is. Built-in metrics and users' own are written with these same names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -69,10 +70,12 @@ class Metric:
     bounds: tuple[float, float] = (0, 1)
     binary: bool = False
     needs: Need = "answer"
+    uses_reference: bool = False
     either_way: bool = False  # a gate's min or max says which way is better
     surprise: float = 0  # for an unbounded score: how far off a row could easily be, though none was seen
     options: tuple[str, ...] = ()  # the gate keys that it takes
     setup: Callable[[Gate, Config], Any] | None = None
+    check: Callable[[Sequence[Outcome], Any], None] | None = None  # of all its rows together, before any is answered
 
 
 def metric(**traits: Any) -> Callable[[Callable[..., Any]], Metric]:
@@ -82,12 +85,12 @@ def metric(**traits: Any) -> Callable[[Callable[..., Any]], Metric]:
 
 def listed(value: Any) -> list[str]:
     """A cell that holds one text, a list, or in a table a list as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith(('["', "[]")):
-        try:
+    if isinstance(value, str) and value.strip().startswith("[") and value.strip().endswith("]"):
+        with suppress(BadRow):
             value = parse_json(value)
-        except BadRow as problem:
-            raise Unfit("has a list that is not valid JSON") from problem
-    elif isinstance(value, str) and value.lstrip().startswith("['"):
-        raise Unfit("has a list in Python's quotes; write it as JSON, with double quotes")
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise Unfit(
+                'has a cell in brackets that is not a list of texts in plain double quotes, such as ["a", "[1]"]'
+            )
     texts = (as_text(item).strip() for item in (value if isinstance(value, list) else [value]))
     return [text for text in texts if text]

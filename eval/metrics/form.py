@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from eval.metrics.definition import Outcome, Score, Unfit, metric
 from eval.metrics.json_values import NOT_JSON, parsed, same_json, validator, violations
 from eval.metrics.reference import words
 from retort.config import Config, Gate
-from retort.errors import InputError
+from retort.errors import InputError, suggest
 from retort.files import read_users_text
 
 LOOP_WORDS = 4
@@ -36,9 +36,11 @@ def _schema(gate: Gate, _: Config) -> Any:
         raise InputError("json_schema needs schema: a JSON file, or the schema itself.")
     try:
         schema = json.loads(read_users_text("schema", gate.schema)) if isinstance(gate.schema, str) else gate.schema
-        if not isinstance(schema, dict) or not schema:
-            raise Unfit("has no schema in it")
-        return validator(schema)
+        for wrapper in ("json_schema", "schema"):  # of OpenAI's response_format
+            schema = schema.get(wrapper, schema) if isinstance(schema, dict) else schema
+        if not isinstance(schema, dict) or not schema.keys() & (checker := validator(schema)).VALIDATORS.keys():
+            raise Unfit("has a schema that asks for nothing. It needs keywords such as type, properties and required")
+        return checker
     except json.JSONDecodeError as error:
         raise InputError(f"{gate.schema}:{error.lineno}: not valid JSON ({error.msg}).") from error
     except Unfit as problem:
@@ -52,7 +54,15 @@ def json_schema(outcome: Outcome, checker: Any) -> Score:
     return Score(not reasons, reasons)
 
 
-@metric(options=("fields",), setup=lambda gate, _: gate.fields)
+def _refuse_unknown_fields(rows: Sequence[Outcome], fields: tuple[str, ...]) -> None:
+    objects = (value for row in rows if isinstance(value := parsed(row.reference), dict))
+    known = {path for value in objects for path, _ in _leaves(value)}
+    for field in fields if known else ():
+        if not any(f"{path}.".startswith(f"{field}.") for path in known):
+            raise InputError(f"fields: no row's answer has {field}. {suggest(field, sorted(known)[:50])}")
+
+
+@metric(uses_reference=True, options=("fields",), setup=lambda gate, _: gate.fields, check=_refuse_unknown_fields)
 def field_accuracy(outcome: Outcome, fields: tuple[str, ...]) -> Score:
     references = [reference for reference in map(parsed, outcome.references) if isinstance(reference, dict)]
     if not references:

@@ -98,8 +98,10 @@ def _verdict(readings: dict[str, float]) -> Callable[[str], float | None]:
 
 
 def _share_supported(reply: str) -> float | None:
-    marks = re.findall(r"^[\s\d.*_-]*(UN|NOT )?SUPPORTED[*_]*:", reply, re.MULTILINE | re.IGNORECASE)
-    return sum(not mark for mark in marks) / len(marks) if marks else None
+    """A line that is neither a fact nor a heading might be an unsupported fact, so it makes the reply unreadable."""
+    lines = [line for line in map(str.strip, reply.splitlines()) if line.strip("`-") and not line.endswith(":")]
+    marks = [re.match(r"[\s\d.)*_-]*(UN|NOT )?SUPPORTED(?![a-z])", line, re.IGNORECASE) for line in lines]
+    return sum(not mark[1] for mark in marks if mark) / len(marks) if marks and all(marks) else None
 
 
 def _case(asked: str, **answers: str) -> Material:

@@ -26,27 +26,27 @@ def words(text: str) -> list[str]:
     return list(regex.findall(r"[\p{L}\p{M}\p{N}]+", spaced(text).lower()))
 
 
-@metric(needs="loss", higher_is_better=False, bounds=(0, math.inf), surprise=2)
+@metric(needs="loss", higher_is_better=False, bounds=(0, math.inf), surprise=2, uses_reference=True)
 def loss(outcome: Outcome) -> float | None:
-    if not outcome.example.has_answer:
+    if outcome.loss is None:
         raise Unfit("has no answer to take the loss of")
     return outcome.loss
 
 
-@metric(binary=True)
+@metric(binary=True, uses_reference=True)
 def exact_match(outcome: Outcome) -> bool:
     made, expected = ([[call.name, call.arguments] for call in c] for c in (outcome.calls, outcome.expected_calls))
     references = [unicodedata.normalize("NFC", reference) for reference in outcome.references]
     return unicodedata.normalize("NFC", outcome.answer) in references and same_json(made, expected)
 
 
-@metric()
+@metric(uses_reference=True)
 def rouge_l(outcome: Outcome) -> float:
     answer, references = _texts(outcome)
     return float(answer in references or _rouge().score_multi(references, answer)["rougeL"].fmeasure)
 
 
-@metric()
+@metric(uses_reference=True)
 def bleu(outcome: Outcome) -> float:
     from sacrebleu import sentence_bleu
 
@@ -54,7 +54,7 @@ def bleu(outcome: Outcome) -> float:
     return min(1.0, sentence_bleu(spaced(answer), list(map(spaced, references))).score / 100)
 
 
-@metric()
+@metric(uses_reference=True)
 def chrf(outcome: Outcome) -> float:
     from sacrebleu import sentence_chrf
 

@@ -21,13 +21,15 @@ from retort.replies import with_calls
 
 REGEX = "re:"
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")  # noqa: RUF001
+PHRASES = ("when_says", "must_include", "must_not_include")
+_LOOKS_LIKE_A_RULE = re.compile(r"(must|should)_|forbidden|banned|(max|min)_(char|len|word)")
 _LATIN = "a-z\xe0-\u024f"
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str = ""
-    when: tuple[str, ...] = ()  # the rest applies only if the answer says one of these
+    when_says: tuple[str, ...] = ()  # the rest applies only if the answer says one of these
     must_include: tuple[str, ...] = ()
     must_not_include: tuple[str, ...] = ()
     min_words: int | None = None
@@ -35,7 +37,7 @@ class Rule:
     max_characters: int | None = None
 
     def failures(self, answer: str) -> list[str]:
-        if self.when and not any(_says(answer, phrase) for phrase in self.when):
+        if self.when_says and not any(_says(answer, phrase) for phrase in self.when_says):
             return []
         count = sum(any(map(str.isalnum, word)) for word in spaced(answer.replace("’", "'")).split())
         broken = [f'must include "{phrase}"' for phrase in self.must_include if not _says(answer, phrase)]
@@ -44,7 +46,7 @@ class Rule:
         broken += [f"at most {self.max_words} words"] * (self.max_words is not None and count > self.max_words)
         if self.max_characters is not None and len(answer) > self.max_characters:
             broken.append(f"at most {self.max_characters} characters")
-        condition = f'when it says "{self.when[0]}", ' if self.when else ""
+        condition = f'when it says "{self.when_says[0]}", ' if self.when_says else ""
         return [self.name] if broken and self.name else [condition + what for what in broken]
 
 
@@ -58,8 +60,8 @@ def _gate_rules(gate: Gate, _: Config) -> list[Rule]:
         try:
             # Every value stays text, so that 2.10 and no are the phrases that they look like.
             given = yaml.load(read_users_text("rules", entry), yaml.BaseLoader) if isinstance(entry, str) else entry
-            if not isinstance(entry, str) and any(isinstance(v, bool | float) for v in _values(entry)):
-                raise Unfit("has a phrase that YAML read as a decimal or a boolean; put it in quotes")
+            if not isinstance(entry, str) and not all(isinstance(phrase, str) for phrase in _phrases(entry)):
+                raise Unfit("has a phrase that YAML read as a number or a boolean; put it in quotes")
             found += _rules(given)
         except yaml.YAMLError as error:
             raise InputError(f"{entry} is not valid YAML: {' '.join(str(error).split())}") from error
@@ -80,7 +82,7 @@ def rules(outcome: Outcome, shared: Sequence[Rule]) -> Score:
 def _row_rules(meta: dict[str, Any]) -> list[Rule]:
     for name in map(column_key, meta):  # a misspelt column would be a rule that never fails
         close = get_close_matches(name, COLUMNS[1:], n=1, cutoff=0.85)
-        if name not in COLUMNS and (close or name.startswith("must_")):
+        if name not in COLUMNS and (close or _LOOKS_LIKE_A_RULE.match(name)):
             raise Unfit(f"has a column {name}, which is not a rule. {suggest(name, COLUMNS[1:]).rstrip('.')}")
     own = {key: value for key in COLUMNS if listed(value := cell(meta, key))}
     more = cell(meta, "rules") or []
@@ -88,7 +90,7 @@ def _row_rules(meta: dict[str, Any]) -> list[Rule]:
         more = parse_json(more) if isinstance(more, str) else more
     except BadRow as problem:
         raise Unfit("has a column rules that is not valid JSON") from problem
-    return (_rules(own) if own.keys() - {"when"} else []) + (_rules(more) if more else [])
+    return (_rules(own) if own.keys() - {"when_says"} else []) + (_rules(more) if more else [])
 
 
 def _rules(given: Any) -> list[Rule]:
@@ -110,17 +112,27 @@ def _rule(given: dict[str, Any]) -> Rule:
                 raise Unfit(f"has a {key} that is not a whole number")
             settings[key] = int(float(texts[0]))
         else:
-            settings[key] = texts[0] if key == "name" else tuple(texts)
-            for phrase in texts if key != "name" else ():
-                _pattern(phrase)
-    if not settings.keys() - {"name", "when"}:
+            settings[key] = texts[0] if key == "name" else _phrase_list(key, value)
+    if not settings.keys() - {"name", "when_says"}:
         raise Unfit(f"has a rule that asks for nothing: {json.dumps(given, ensure_ascii=False)[:80]}")
     return Rule(**settings)
 
 
-def _values(entry: dict[str, Any]) -> Iterator[Any]:
-    for value in entry.values():
+def _phrases(entry: dict[str, Any]) -> Iterator[Any]:
+    for value in (entry.get(key, []) for key in PHRASES):
         yield from value if isinstance(value, list) else [value]
+
+
+def _phrase_list(key: str, value: Any) -> tuple[str, ...]:
+    """Several phrases taken for one would never match, and so never fail an answer."""
+    phrases = listed(value)
+    if isinstance(value, str) and phrases == [value.strip()] and not phrases[0].startswith(REGEX):
+        phrases = listed(value.splitlines())
+        if key != "must_include" and any(re.search(r"[,;](?!\d)|\|", phrase) for phrase in phrases):
+            raise Unfit(f'has a {key} that may be one phrase or several. Write ["a, b"] for one, or ["a", "b"]')
+    for phrase in phrases:
+        _pattern(phrase)
+    return tuple(phrases)
 
 
 def _says(answer: str, phrase: str) -> bool:

@@ -12,7 +12,7 @@ from retort.replies import UNREADABLE_CALL, ToolCall
 UNKNOWN, INVALID, VALUES, SEQUENCE = "unknown tool", "invalid arguments", "wrong values", "wrong sequence"
 
 
-@metric(binary=True, needs="turns")
+@metric(binary=True, needs="turns", uses_reference=True)
 def tool_calls(outcome: Outcome) -> Score:
     _refuse_without_answer(outcome)
     kinds = tuple(dict.fromkeys(kind for kind, _ in _mistakes(outcome)))
@@ -26,7 +26,7 @@ def _counting(kind: str) -> Metric:
         reasons = tuple(dict.fromkeys(reason for found, reason in _mistakes(outcome) if found == kind))
         return Score(bool(reasons), reasons)
 
-    return Metric(score, higher_is_better=False, binary=True, needs="turns")
+    return Metric(score, higher_is_better=False, binary=True, needs="turns", uses_reference=kind in (VALUES, SEQUENCE))
 
 
 unknown_tool = _counting(UNKNOWN)

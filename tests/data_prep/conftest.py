@@ -1,10 +1,14 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from data_prep.prepare import prepare
+from retort.compose import compose
 from retort.config import DataConfig
 from tests import tiny
+
+DEFAULTS = compose([], training_job=False)
 
 
 @pytest.fixture
@@ -13,7 +17,7 @@ def prepared(base):
 
     def run(source, *, model=base, seed=0, **options):
         path = source if isinstance(source, str) else tiny.write_rows("rows.jsonl", source)
-        return prepare(DataConfig(path=path, **options), model, seed, Path("unused"))
+        return prepare(replace(DEFAULTS, data=DataConfig(path=path, **options), seed=seed), model, Path("unused"))
 
     return run
 

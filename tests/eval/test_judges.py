@@ -135,4 +135,5 @@ def test_only_a_clear_closing_verdict_is_read(reply, reading):
 
 
 def test_an_answer_with_no_facts_is_not_a_supported_one():
+    assert FACTS.read("SUPPORTED: a\nCONTRADICTED: b") is None
     assert (FACTS.read("NO FACTS"), FACTS.read("1. **Supported**: a\n- UNSUPPORTED: b")) == (None, 0.5)

@@ -86,7 +86,7 @@ def test_an_answer_gets_its_score(metric, answer, score):
 
 def test_a_schema_names_what_was_broken():
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-    Path("schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
+    Path("schema.json").write_text(json.dumps({"name": "order", "schema": schema}), encoding="utf-8-sig")
     reasons = [
         marked("json_schema", text, schema="schema.json").reasons for text in ('{"n": 1}', '{"n": "1"}', "{}", "n")
     ]
@@ -119,10 +119,12 @@ def test_field_accuracy_is_the_share_of_right_fields(answer, fields, score):
         ({"must_not_include": "can't"}, "We can’t", ('must not include "can\'t"',)),
         ({"must_not_include": r"re:\bno\b"}, "Please note", ()),
         ({"max_words": "3", "min_words": 1}, "one two three four", ("at most 3 words",)),
+        ({"must_not_include": '[ "a, b", "c" ]'}, "c", ('must not include "c"',)),
+        ({"must_not_include": "promise\nswear"}, "I swear", ('must not include "swear"',)),
         ({"max_characters": 3}, "four", ("at most 3 characters",)),
-        ({"when": "dose", "must_include": "doctor"}, "Rest well", ()),
+        ({"when_says": "dose", "must_include": "doctor"}, "Rest well", ()),
         (
-            {"when": "dose", "must_include": "doctor"},
+            {"when_says": "dose", "must_include": "doctor"},
             "Double the dose",
             ('when it says "dose", must include "doctor"',),
         ),
@@ -149,7 +151,10 @@ def test_each_failure_names_its_rule():
         ({"max_words": "few"}, "not a whole number"),
         ({"must_include": "re:("}, "can't be compiled"),
         ({"must_not_include": "['a', 'b']"}, "double quotes"),
-        ({"rules": [{"when": "a"}]}, "asks for nothing"),
+        ({"must_not_include": "[a, b]"}, "double quotes"),
+        ({"must_not_include": "a, b"}, "one phrase or several"),
+        ({"forbidden": "a", "max_words": 5}, "not a rule"),
+        ({"rules": [{"when_says": "a"}]}, "asks for nothing"),
     ],
 )
 def test_a_rule_that_could_never_fail_is_refused(meta, message):
@@ -205,7 +210,8 @@ def test_tool_mistakes_are_counted_apart_at_every_turn(calls, kind, earlier):
         ("json_schema", {}, "needs schema"),
         ("json_schema", {"schema": {"type": "text"}}, "invalid schema"),
         ("json_schema", {"schema": {"$ref": "other.json"}}, "not fetched"),
-        ("rules", {"rules": [{"must_include": 2.10}]}, "in quotes"),
+        ("json_schema", {"schema": {"order_id": 1}}, "asks for nothing"),
+        ("rules", {"rules": [{"must_include": 750}]}, "in quotes"),
         ("rubric", {"judges": "judge"}, "needs rubric"),
         ("safety", {}, "needs a judge"),
         ("preference", {"min": 0.5, "judges": "judge"}, "takes vs"),

@@ -46,11 +46,13 @@ def test_twins_in_the_rows_widen_the_interval(evaluate, good_server, rows):
 
 def test_a_dead_endpoint_passes_nothing_and_leaves_no_old_verdict(evaluate, good_server, capsys):
     evaluate(good_server, ACCURATE)
+    with dead_url() as url:
+        assert evaluate(url, ACCURATE, exits=1) is None
+    assert read_json(Path("out/status.json"))["exit_code"] == 1
+    evaluate(good_server, ACCURATE)
     good_server.reply, good_server.greets = lambda _: error(503), False
     assert evaluate(good_server, ACCURATE, exits=1) is None
     assert not Path("out/report.html").exists()
-    with dead_url() as url:
-        assert evaluate(url, ACCURATE, out="other", exits=1) is None
     assert capsys.readouterr().err.count("is not answering") == 2
 
 
@@ -262,3 +264,24 @@ def test_an_endpoints_tool_calls_are_checked_at_every_turn(evaluate):
         assert calling["tool_calls"] == [call | {"id": result["tool_call_id"]}]
         server.reply = lambda _: "Oslo."
         assert evaluate(server, gates, test=test, exits=3)["right"]["reasons"] == {"wrong sequence": 1}
+
+
+def test_scrubbing_does_not_hide_that_rows_were_trained_on(evaluate, model_folder, capsys):
+    mails = [row | {"prompt": f"{row['prompt'][:5]}@gmail.com {row['prompt']}"} for row in tiny.colour_rows(30)]
+    train(
+        [f"model.name={model_folder}", f"data.path={tiny.write_rows('m.jsonl', mails)}", "train.max_steps=1", "out=run"]
+    )
+    evaluate("run", ACCURATE, test=mails, exits=2)
+    assert "trained on 24 of its 30" in capsys.readouterr().err
+
+
+def test_a_base_that_was_cut_off_still_sets_the_bar(evaluate):
+    with serving(lambda _: "") as mute, serving(lambda body: completion(asked(body), "length")) as base:
+        gates = {"remembers": {"metric": "chrf", "vs": "base", "margin": 0.2}}
+        assert evaluate(mute, gates, models={"base": base.url}, exits=3)["remembers"]["other"] > 0.4
+
+
+def test_a_misspelt_field_is_refused(evaluate, good_server, rows, capsys):
+    gates = {"fields": {"metric": "field_accuracy", "fields": ["name", "adress"], "min": 0.5}}
+    evaluate(good_server, gates, test=[row | {"completion": {"name": 1, "address": 2}} for row in rows], exits=2)
+    assert "Did you mean address" in capsys.readouterr().err

@@ -105,6 +105,11 @@ def test_cut_off_answers_count_as_endless_in_a_percentile():
     assert judged([50] * 1000, cut_off=40, **gate).verdict == "fail"
 
 
+def test_a_slice_whose_answers_never_stop_is_not_overlooked():
+    slices = ["rare"] * 45 + ["usual"] * 955
+    assert judged([0] * 1000, slices=slices, cut_off=45, metric="refusal", by="language", max=0.1).verdict == "fail"
+
+
 def test_one_failure_outweighs_everything():
     verdicts = [[], ["pass"], ["pass", "inconclusive"], ["pass", "inconclusive", "fail"]]
     assert list(map(overall, verdicts)) == ["inconclusive", "pass", "inconclusive", "fail"]

@@ -113,5 +113,7 @@ def test_the_manual_lists_every_key():
     manual = "".join(page.read_text() for page in bundled.folder("docs").glob("*.md"))
     # The keys of a gate and of a model are listed once, without a prefix.
     short = {*keys(Gate, ""), *keys(ModelSource, "")}
-    wanted = [key for key in keys(Config, "") if key.removeprefix("eval.") not in short] + sorted(short)
+    wanted = [
+        key for key in keys(Config, "") if key.removeprefix("eval.").removeprefix("teacher.") not in short
+    ] + sorted(short)
     assert [key for key in wanted if not re.search(f"`{key}[`:]", manual)] == []

@@ -1,9 +1,15 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
+from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
+from retort import decoding
 from retort.device import Device
 from retort.forward import Runner
 from retort.generation import LocalGenerator
+from retort.sampling import Sampling
 from tests import tiny
 
 PROMPTS = [thread.ids for thread in tiny.threads()]
@@ -39,11 +45,45 @@ def test_a_shared_prompt_and_long_answers_change_nothing(pack_tokens, device, ba
     assert len({len(answer) for answer in batched.values()}) > 1
 
 
-def test_the_shared_prompt_is_computed_once(base):
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("slots", [1, 3])
+def test_answers_that_take_over_a_slot_are_unchanged(kind, slots, base, monkeypatch):
+    monkeypatch.setitem(decoding.MOST_ANSWERS, "cpu", slots)
+    model, chance = tiny.model(kind), np.random.default_rng(0)
+    prompts = [np.concatenate([PROMPTS[0], chance.integers(3, 500, size)]).astype(np.int32) for size in range(0, 60, 5)]
+    assert dict(generator(model, base, stops=range(15)).continue_prompts(prompts, 80)) == one_at_a_time(
+        model, prompts, 80
+    )
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 10_000])
+def test_the_shared_prompt_is_computed_once(pack_tokens, base):
     model, computed = tiny.model(), []
     model.model.embed_tokens.register_forward_hook(lambda _, given, __: computed.append(given[0].numel()))
-    list(generator(model, base).continue_prompts(PROMPTS[:3], 1))
-    assert computed == [20 + 3 + 17 + 150]
+    list(generator(model, base, pack_tokens).continue_prompts([*PROMPTS[:2], PROMPTS[2][:100]], 1))
+    assert sum(computed) == 20 + 3 + 17 + 80
+
+
+def test_a_sample_depends_on_its_seed_alone(base):
+    examples = [replace(tiny.chat("Hello", ""), id=str(seed)) for seed in range(6)]
+    samplings = {example.id: Sampling(1.0, 0.9, int(example.id)) for example in examples[1:]}
+
+    def texts(chosen, **options):
+        return {
+            p.id: p.text for p in generator(tiny.model(), base, stops=[1], **options).generate(chosen, 8, samplings)
+        }
+
+    together = texts(examples)
+    assert len(set(together.values())) == 6
+    assert texts(examples, fast=False) == together
+    assert texts(examples[3:4]) == {"3": together["3"]}
+
+
+def test_samples_follow_transformers_distribution():
+    logits = torch.tensor([1.0, 3, -1, 2, 2.5, 0])
+    expected = TopPLogitsWarper(0.9)(None, TemperatureLogitsWarper(1.5)(None, logits[None])).softmax(-1)[0]
+    drawn = torch.stack([Sampling(1.5, 0.9, seed).draw(logits, 0) for seed in range(4000)])
+    assert (drawn.bincount(minlength=6) / 4000).tolist() == pytest.approx(expected.tolist(), abs=0.02)
 
 
 @pytest.mark.parametrize("fast", [True, False])

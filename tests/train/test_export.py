@@ -119,6 +119,9 @@ def test_a_lossy_export_is_gated_again_and_can_fail(train):
     exactly = f"eval.gates.exact={{metric:loss,min:{model['model'] - 1e-6},max:{model['model'] + 1e-6},interval:false}}"
     train(exactly, exits=3)
     assert not (run / "export").exists()
+    train(MERGED, "export.precision=bf16")
+    train(exactly, MERGED, "export.precision=fp16", exits=3)
+    assert not (run / "export").exists()
     assert read_json(run / "status.json")["state"] == "fail"
     assert "<h1>fail" in (run / "report.html").read_text()
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from retort import bundled
 from retort.files import read_json, read_jsonl
-from tests import tiny
+from tests import chat_server, tiny
 from train.__main__ import main
 
 ACCURATE = "eval.gates.accurate={metric:exact_match,min:0.6}"
@@ -137,10 +137,18 @@ def test_qlora_llama7b_runs_on_a_tiny_llama():
     assert "[INST]" in Path("run/model/chat_template.jinja").read_text()
 
 
-@pytest.mark.parametrize("recipe", sorted(set(bundled.recipes()) - {"qlora_llama7b"}))
+@pytest.mark.parametrize("recipe", sorted(set(bundled.recipes()) - {"qlora_llama7b", "distill", "distill_api"}))
 def test_every_other_recipe_reaches_a_verdict(recipe, model_folder):
     assert main([f"recipe={recipe}", f"model.name={model_folder}", "train.max_steps=2", "out=run"]) in (0, 3)
     assert read_json(Path("run/eval/gates.json"))["gates"]["improved"]["n"] >= 8
+
+
+@pytest.mark.parametrize("recipe", ["distill", "distill_api"])
+def test_the_distillation_recipes_reach_a_verdict(recipe, model_folder):
+    with chat_server.serving(lambda _: "Thank you.") as server:
+        job = [f"recipe={recipe}", f"model.name={model_folder}", f"teacher.url={server.url}", "eval.max_new_tokens=8"]
+        assert main([*job, "train.max_steps=2", "out=run"]) == 3
+    assert read_json(Path("run/eval/gates.json"))["gates"]["finishes"]["other"] == 1
 
 
 def test_a_large_model_without_a_gpu_gets_one_message(monkeypatch, capsys):

@@ -85,6 +85,9 @@ class Exporter:
         precisions = {"merged": self.precision, "gguf": self.config.export.quantization.lower()}
         wanted = {name: {"precision": precisions[name], "weights": weights} for name in self.config.export.formats}
         new = [name for name in wanted if made.get(name) != wanted[name]]
+        for name in set(new) & set(made):  # it stays if its successor fails, so it too must pass
+            if self._check(name, made[name], folder.export / PLACES[name]).verdict != "pass":
+                withdraw(folder, [name])
         with ExitStack() as stack:
             for stale in folder.path.glob(f".export-*{PARTIAL}"):  # of a killed run
                 discard(stale)

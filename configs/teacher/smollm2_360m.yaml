@@ -1,0 +1,1 @@
+model: HuggingFaceTB/SmolLM2-360M-Instruct

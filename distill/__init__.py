@@ -1,0 +1,1 @@
+"""A teacher's answers: asking for them, filtering them and choosing among them."""

@@ -1,0 +1,52 @@
+import sys
+from collections.abc import Sequence
+
+from retort.cli import run_command
+from retort.config import Config
+from retort.console import say
+from retort.errors import Exit, InputError
+
+KEYS = """\
+Common keys (docs/distillation.md has them all):
+  data.path=FILE              prompts, with or without answers
+  model.name=ID               the student
+  teacher.model=NAME          a hub id, a folder or a run; with teacher.url, the name that the server knows
+  teacher.url=URL             an OpenAI-compatible server; teacher.key_env names the variable that holds its key
+  teacher.system_file=FILE    a system prompt for the teacher alone
+  dry_run=true                estimate tokens and cost, and stop"""
+
+
+def _job(config: Config) -> Exit:
+    if not config.teacher.is_set:
+        raise InputError("teacher.model is not set. Set it to a hub id, a folder or a run, or set teacher.url.")
+    # These take seconds, which --help and config errors shouldn't wait for.
+    from data_prep.prepare import prepare
+    from distill.stage import Distillation
+    from retort.base_model import BaseModel
+    from retort.device import Device, explaining_exhaustion
+    from retort.run_folder import RunFolder
+
+    base = BaseModel.resolve(config.model)
+    distillation = Distillation.of(config, base, Device.choose(config.device, config.model.precision))
+    assert distillation
+    folder = RunFolder.locate(config, base, distillation.identity)
+    data = prepare(config, base, folder.data)
+    distillation.show_plan(data)
+    if config.dry_run:
+        say("dry run", f"Nothing was written. The answers would go to {folder.teacher}")
+        return Exit.DONE
+    if not folder.teacher.exists():
+        with folder.open(config), explaining_exhaustion():
+            data.store(folder.data)
+            distillation.taught(data, folder)
+            folder.record_status("answered", Exit.DONE)
+    say("run", f"The answers are in {folder.teacher}. With the same settings, python -m train goes on from here.")
+    return Exit.DONE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command("distill", "Prepare prompts and have a teacher answer them.", _job, arguments, keys=KEYS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The KL term: the student also learns the teacher's whole distribution over each answer token."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from retort.cached_model import CachedModel
+from retort.config import Config
+from retort.encoding import Encoder, Thread
+from retort.errors import InputError
+from retort.example import Example
+from retort.generation import LocalGenerator
+from retort.head import TokenTerm
+from retort.models import LocalModel
+from retort.packing import Pack
+from retort.step import Step
+
+
+def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> LocalModel:
+    model = teacher.model
+    if not isinstance(model, LocalModel):
+        raise InputError("teacher.kl_weight needs the teacher's logits, so a model that runs in this process.")
+    if model.encoder.tokenizer.get_vocab() != student.tokenizer.get_vocab():
+        raise InputError("teacher.kl_weight needs a teacher with the student's vocabulary. Set it to 0.")
+    if model.encoder.end_of_turn != student.end_of_turn:
+        raise InputError(
+            f"teacher.kl_weight: the teacher ends an answer with {model.encoder.end_of_turn} and the student with "
+            f"{student.end_of_turn}, so it would learn not to stop. Give both one template."
+        )
+    return model
+
+
+@contextmanager
+def logit_term(
+    teacher: CachedModel, student: Encoder, rows: Sequence[Example], config: Config
+) -> Iterator["LogitTerm"]:
+    """The teacher stays in memory for the block."""
+    longest = max(rows, key=lambda row: len(repr(row.messages)))
+    probes = [teacher.as_asked(row) for row in (rows[0], rows[-1], longest)]
+    with refuse_unfit_teacher(teacher, student).load(probes, 0, config) as loaded:
+        yield LogitTerm(teacher, loaded, rows, config.teacher.kl_weight, config.teacher.kl_temperature)
+
+
+class LogitTerm:
+    """weight × temperature² × KL(teacher ‖ student), averaged over the Step's trained tokens as the loss is."""
+
+    name = "kl"
+
+    def __init__(
+        self, teacher: CachedModel, loaded: LocalGenerator, rows: Sequence[Example], weight: float, temperature: float
+    ) -> None:
+        self.teacher, self.loaded, self.rows, self.weight, self.temperature = teacher, loaded, rows, weight, temperature
+        self._threads: list[list[Thread]] = []  # the teacher's, for each of the Step's
+        self._total, self._tokens = torch.zeros(()), 1.0
+
+    def begin(self, step: Step) -> None:
+        self._threads = []
+        for index, encoded in zip(step.indices, step.examples, strict=True):
+            turns = iter(self.rows[index].turns())
+            self._threads += [
+                [self._as_teacher_reads(next(turns), ids) for ids in _answers(thread)] for thread in encoded.threads
+            ]
+        self._total, self._tokens = torch.zeros(()), step.weight
+
+    def for_pack(self, pack: Pack) -> TokenTerm:
+        runner, heat = self.loaded.runner, self.temperature
+        states = runner.supervised_states(
+            [t for member in pack.members for t in self._threads[member]], self.loaded.pack_tokens
+        )
+        weights = runner.tensor(pack.weights)
+
+        def term(logits: Tensor, rows: slice) -> Tensor:
+            with torch.no_grad():
+                taught = runner.logits(states[rows])
+            shared = min(logits.shape[1], taught.shape[1])  # models pad their heads to different sizes
+            ours, theirs = (functional.log_softmax(each[:, :shared] / heat, -1) for each in (logits, taught))
+            divergence = (
+                heat**2 * functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1) @ weights[rows]
+            )
+            self._total = self._total + divergence.detach()
+            return self.weight * divergence
+
+        return term
+
+    def figures(self) -> dict[str, float]:
+        return {self.name: float(self._total) / self._tokens}
+
+    def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> Thread:
+        """Its own prompt, with its own template and system prompt, and then the student's tokens."""
+        prompt = self.loaded.encoder.prompt_ids(self.teacher.as_asked(turn))
+        ids = np.concatenate([prompt, answer]).astype(np.int32)
+        return Thread(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+
+
+def _answers(thread: Thread) -> list[np.ndarray]:
+    trained = np.flatnonzero(thread.weights)
+    return np.split(thread.ids[trained], np.flatnonzero(np.diff(trained) > 1) + 1)

@@ -1,0 +1,70 @@
+"""From one of the teacher's answers to a row that the student can learn, or to the reason it can't."""
+
+from dataclasses import dataclass, replace
+
+from data_prep.privacy import ContactTally, Scrubber
+from data_prep.records import BadRow
+from data_prep.screen import Screened, Screener
+from eval.metrics.form import is_looping, is_refusal
+from retort.base_model import BaseModel
+from retort.config import Config
+from retort.encoding import TemplateMismatch
+from retort.example import Example, Message
+from retort.replies import Prediction
+
+
+@dataclass(frozen=True)
+class Lesson:
+    question: Example  # with its true answer, if it has one
+    answer: Prediction
+    row: Example  # with the teacher's answer, scrubbed
+
+
+class Vetter:
+    def __init__(self, config: Config, student: BaseModel, max_length: int, teachers_system: str) -> None:
+        # A contact in the teacher's system prompt is there for the student to learn, not to be replaced.
+        given = Scrubber(config.data.privacy).in_message({"content": teachers_system})
+        contacts = [finding.text for finding in given if finding.kind in ("email", "phone")]
+        privacy = replace(config.data.privacy, allow=(*config.data.privacy.allow, *contacts))
+        self.config, self.contacts = config.teacher, ContactTally(privacy)
+        self.screener = Screener(replace(config.data, privacy=privacy), student, max_length)
+
+    def vet(self, question: Example, answer: Prediction, *, is_reference: bool) -> Lesson | str:
+        """A test row's reference need only be usable. Dropping poor ones would flatter the teacher."""
+        if fault := _fault(answer) or (None if is_reference else self._flaw(answer)):
+            return fault
+        context = [
+            message | {"weight": 0} if message["role"] == "assistant" else message for message in question.prompt
+        ]
+        screened = Screened("", "", 0)
+        try:
+            vetted = self.screener.vet(replace(question, messages=[*context, self._message(answer)]), screened)
+        except (TemplateMismatch, BadRow):
+            return "template"
+        if isinstance(vetted, str):
+            return vetted
+        self.contacts.volunteered.update(screened.volunteered)
+        return Lesson(question, answer, vetted[0])
+
+    def _flaw(self, answer: Prediction) -> str | None:
+        if is_looping(answer.text) or (self.config.reasoning == "keep" and is_looping(answer.reasoning)):
+            return "looping"
+        return "refusal" if self.config.drop_refusals and is_refusal(answer.text) else None
+
+    def _message(self, answer: Prediction) -> Message:
+        keeps_reasoning = self.config.reasoning == "keep" and answer.reasoning
+        thought = f"<think>\n{answer.reasoning}\n</think>\n\n" if keeps_reasoning else ""
+        calls = [
+            {"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in answer.tool_calls
+        ]
+        return {"role": "assistant", "content": thought + answer.text} | ({"tool_calls": calls} if calls else {})
+
+
+def _fault(answer: Prediction) -> str | None:
+    if answer.error:
+        return f"no_answer: {answer.error}"
+    if not answer.stopped:
+        return "cut_off"
+    if any(call.arguments is None for call in answer.tool_calls):
+        return "unreadable_call"
+    return None if answer.text or answer.tool_calls else "empty"

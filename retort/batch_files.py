@@ -1,0 +1,113 @@
+"""OpenAI Batch files: requests are written for the user to upload, and results are read back by custom_id."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from retort.config import Config
+from retort.errors import InputError
+from retort.example import Example
+from retort.files import digest, write_text
+from retort.generation import Samplings
+from retort.models import ServedModel
+from retort.replies import Prediction
+from retort.sampling import GREEDY
+
+REQUESTS = "requests-{}.jsonl"
+MOST_REQUESTS, MOST_BYTES = 50_000, 190_000_000  # in a file
+TRIES = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchModel(ServedModel):
+    """It has the identity of the same model served live, so the two share their cached answers."""
+
+    folder: Path
+
+    @contextmanager
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator["BatchModel"]:
+        yield self
+
+    def generate(
+        self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
+    ) -> Iterator[Prediction]:
+        from retort.served import Endpoint, read_completion, request_body
+
+        waiting: dict[str, tuple[str, dict[str, Any]]] = {}
+        for example in examples:
+            body = request_body(
+                Endpoint(self.source), example, max_new_tokens, (samplings or {}).get(example.id, GREEDY)
+            )
+            waiting[digest([example.id, body])] = example.id, body
+        failures: dict[str, Counter[Any]] = {}
+        for line in self._results():
+            if (custom_id := line["custom_id"]) not in waiting:
+                continue
+            response = line.get("response") or {}
+            try:
+                answer = read_completion("", response["body"])
+            except (ValueError, LookupError, TypeError, AttributeError):
+                # A batch that expired or hit a rate limit says nothing of the prompt.
+                if (status := response.get("status_code")) and status != 429:
+                    failures.setdefault(custom_id, Counter())[status, line.get("id")] += 1
+            else:
+                yield replace(answer, id=waiting.pop(custom_id)[0], share_of_time=0)
+        for custom_id, tries in failures.items():
+            status = min(status for status, _ in tries)
+            if custom_id in waiting and (400 <= status < 500 or len(tries) >= TRIES):
+                yield Prediction.failed(waiting.pop(custom_id)[0], f"HTTP {status}")
+        files = self._write_requests({custom_id: body for custom_id, (_, body) in waiting.items()})
+        if waiting:
+            raise InputError(
+                f"teacher.batch: {len(waiting):,} requests have no result yet. Unless you have already, upload "
+                f"{', '.join(map(str, files))} as a batch. Then save its output and error files in {self.folder} "
+                "as .jsonl, and run the same command."
+            )
+
+    def _results(self) -> Iterator[dict[str, Any]]:
+        for path in sorted(set(self.folder.glob("*.jsonl")) - set(self._request_files())):
+            with path.open("rb") as file:
+                for number, text in enumerate(file, 1):
+                    try:
+                        line = json.loads(text) if text.strip() else {"custom_id": ""}
+                    except ValueError:
+                        line = None
+                    if not isinstance(line, dict) or not isinstance(line.get("custom_id"), str):
+                        raise InputError(
+                            f"teacher.batch: {path}:{number} is not a batch result. Download the file again."
+                        )
+                    yield line
+
+    def _request_files(self) -> list[Path]:
+        return [path for path in self.folder.glob(REQUESTS.format("*")) if path.stem.partition("-")[2].isdecimal()]
+
+    def _write_requests(self, bodies: dict[str, dict[str, Any]]) -> list[Path]:
+        """Only those still unanswered, so that uploading what is there never pays for an answer twice."""
+        for path in self._request_files():
+            path.unlink()
+        requests = (
+            {"custom_id": id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+            for id, body in bodies.items()
+        )
+        files = []
+        for number, lines in enumerate(_filled(json.dumps(request) + "\n" for request in requests), 1):
+            files.append(self.folder / REQUESTS.format(number))
+            write_text(files[-1], "".join(lines))
+        return files
+
+
+def _filled(lines: Iterable[str]) -> Iterator[list[str]]:
+    chosen: list[str] = []
+    size = 0
+    for line in lines:
+        if chosen and (len(chosen) == MOST_REQUESTS or size + len(line) > MOST_BYTES):
+            yield chosen
+            chosen, size = [], 0
+        chosen.append(line)
+        size += len(line)
+    if chosen:
+        yield chosen

@@ -1,0 +1,42 @@
+"""One update's examples, and what a further loss term must do to join in it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from retort.encoding import Encoded, Thread
+from retort.head import TokenTerm
+from retort.packing import Pack
+
+
+@dataclass(frozen=True)
+class Step:
+    examples: list[Encoded]
+    indices: list[int]  # of the examples among the training rows
+    seed: int  # for dropout
+
+    @property
+    def threads(self) -> list[Thread]:
+        return [thread for example in self.examples for thread in example.threads]
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.threads))
+
+    @property
+    def supervised_tokens(self) -> int:
+        return sum(example.supervised_tokens for example in self.examples)
+
+    @property
+    def weight(self) -> float:
+        return sum(float(thread.weights.sum()) for thread in self.threads)
+
+
+class Term(Protocol):
+    """Its sums over the Packs, divided by the Step's weight, are added to the cross-entropy."""
+
+    def begin(self, step: Step) -> None: ...
+
+    def for_pack(self, pack: Pack) -> TokenTerm: ...
+
+    def figures(self) -> dict[str, float]:
+        """For metrics.jsonl, once the Step's last Pack is done."""

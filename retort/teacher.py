@@ -1,0 +1,42 @@
+"""The teacher as a Model: with its own system prompt, token limit, cache and budget."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from retort.batch_files import BatchModel
+from retort.cached_model import Budget, CachedModel
+from retort.config import Config, as_plain
+from retort.device import Device
+from retort.files import digest, read_users_text
+from retort.models import LocalModel
+from retort.resolve import resolve_model
+
+TEACHER = "teacher"
+OPENAI_URL = "https://api.openai.com/v1"
+# These change how the answers are fetched, but not what the student learns.
+INCIDENTAL = ("key_env", "concurrency", "timeout", "batch", "input_price", "output_price", "budget", "max_lost")
+IN_MODEL_IDENTITY = ("model", "revision", "template", "four_bit", "url", "request", "system_file")
+
+
+def find_teacher(config: Config, device: Device) -> CachedModel | None:
+    wanted = config.teacher
+    if not wanted.is_set:
+        return None
+    if wanted.batch:
+        source = replace(wanted, url=wanted.url or OPENAI_URL)
+        model: Any = BatchModel(str(wanted.model), source, folder=Path(wanted.batch).expanduser())
+    else:
+        model = resolve_model("teacher.model", wanted, config, device)
+    system = read_users_text("teacher.system_file", wanted.system_file).strip() if wanted.system_file else ""
+    budget = Budget(wanted.input_price, wanted.output_price, wanted.budget)
+    return CachedModel(TEACHER, model, config.cache_dir, system, wanted.max_new_tokens, budget)
+
+
+def teacher_identity(teacher: CachedModel, config: Config) -> dict[str, Any]:
+    """Its part of a run's identity. Like the student's, it leaves out the precision that a device brings."""
+    model = teacher.model
+    settings = as_plain(config.teacher)
+    found = {f"teacher.{key}": value for key, value in settings.items() if key not in INCIDENTAL + IN_MODEL_IDENTITY}
+    itself = model.weights_identity() if isinstance(model, LocalModel) else model.identity()
+    return found | {"teacher.model": itself, "teacher.system_file": teacher.system and digest(teacher.system)}

@@ -1,0 +1,178 @@
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from distill.logits import logit_term
+from eval.__main__ import main as evaluate
+from retort import head, llama_cpp
+from retort.compose import compose
+from retort.device import Device
+from retort.files import read_json
+from retort.forward import Runner
+from retort.step import Step
+from retort.teacher import find_teacher
+from tests import tiny
+from tests.distill.conftest import rows_of
+from train import pipeline
+from train.__main__ import main as train
+
+TRAINING = ["train.max_steps=120", "train.learning_rate=3e-3", "out=run"]
+KEPT_UP = "eval.gates.kept_up={metric:exact_match,vs:teacher,margin:0.45}"
+UNSEEN = tiny.colour_rows(320)[200:]
+
+
+def test_prompts_alone_give_a_gated_student_whose_score_is_called_agreement(job, teacher, capsys):
+    assert train([*job, *TRAINING, KEPT_UP, "data.test=0.2"]) == 0
+    assert len(teacher.requests) == 60
+    held_out = {
+        row["messages"][0]["content"] for part in ("test", "validation") for row in rows_of(f"run/data/{part}.jsonl")
+    }
+    assert not held_out & {row["messages"][0]["content"] for row in rows_of("run/teacher/train.jsonl")}
+    gate = read_json(Path("run/eval/gates.json"))["gates"]["kept_up"]
+    assert (gate["other"], gate["against_teacher"]) == (1, True)
+    for page in (capsys.readouterr().out, Path("run/report.html").read_text(), Path("run/model/README.md").read_text()):
+        assert "agreement with the teacher" in page
+        assert f"{gate['model']:.1%}" in page
+
+    assert evaluate(["eval.model=run", "out=again"]) == 0
+    assert read_json(Path("again/eval/gates.json"))["gates"]["kept_up"] == gate
+    assert len(teacher.requests) == 60
+
+
+def test_an_earlier_run_teaches_a_student_with_another_tokenizer(finished_run, monkeypatch, capsys):
+    student = tiny.save(Path("student"), words=tiny.tokenizer(("<s>", "</s>"), sentencepiece=True), num_hidden_layers=1)
+    tune, alive = pipeline.tune, []
+
+    def tune_and_look(*arguments):
+        models = (each for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM)
+        alive.append(sum(id(model) not in before for model in models))
+        tune(*arguments)
+
+    monkeypatch.setattr(pipeline, "tune", tune_and_look)
+    gc.collect()
+    before = {id(each) for each in gc.get_objects() if type(each) is transformers.LlamaForCausalLM}
+    job = [
+        f"model.name={student}",
+        f"data.path={tiny.write_rows('rows.jsonl', UNSEEN)}",
+        f"teacher.model={finished_run}",
+    ]
+    assert train([*job, *TRAINING, KEPT_UP]) == 0
+    assert alive == [0]
+    shown = capsys.readouterr().out
+    assert "both models are scored on those" in shown
+    assert "agreement" not in shown
+    sizes = [tiny.model(num_hidden_layers=layers).num_parameters() for layers in (2, 1)]
+    assert f"{sizes[0] / sizes[1]:.1f}× the parameters" in shown
+
+
+def test_a_teacher_that_trained_on_the_test_rows_is_refused(finished_run, model_folder, capsys):
+    rows = tiny.write_rows("rows.jsonl", tiny.colour_rows(200))
+    assert train([f"model.name={model_folder}", f"data.path={rows}", f"teacher.model={finished_run}", "seed=1"]) == 2
+    assert "teacher trained on" in capsys.readouterr().err
+
+
+def test_a_local_teachers_answers_are_its_greedy_ones_also_in_four_bits(finished_run, model_folder):
+    from distill.__main__ import main
+
+    rows = tiny.write_rows("rows.jsonl", [{"prompt": row["prompt"]} for row in UNSEEN])
+    for four_bit in ("false", "true"):
+        job = [
+            f"model.name={model_folder}",
+            f"data.path={rows}",
+            f"teacher.model={finished_run}",
+            "teacher.max_new_tokens=9",
+        ]
+        assert main([*job, f"teacher.four_bit={four_bit}", f"out={four_bit}_run"]) == 0
+        taught = [row["messages"] for row in rows_of(f"{four_bit}_run/teacher/train.jsonl")]
+        assert sum(tiny.COLOURS[user["content"].split()[-1]] == answer["content"] for user, answer in taught) > 70
+    assert len(list(Path(".cache/retort/answers-v1").iterdir())) == 2
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 10_000])
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    tiny.save(Path("teacher"), "qwen3", hidden_size=32, vocab_size=tiny.VOCABULARY + 8)
+    Path("system.txt").write_text("Think of colours.")
+    settings = [
+        "teacher.model=teacher",
+        "teacher.template=chatml",
+        "teacher.system_file=system.txt",
+        f"train.fast_path={fast}",
+    ]
+    config = compose([*settings, "teacher.kl_weight=0.7", "teacher.kl_temperature=2"], training_job=False)
+    device, student = Device("cpu", "fp32"), tiny.model()
+    rows = [
+        tiny.chat("Sky?", "It is blue."),
+        tiny.chat("Grass?", "Green", "And snow?", "White, mostly"),
+        tiny.chat("A", "b"),
+    ]
+    step = Step([base.encoder.encode(rows[at]) for at in (2, 0, 1)], [2, 0, 1], 0)
+
+    runner, teacher = Runner(student, device, fast=fast, autocast=False), find_teacher(config, device)
+    with logit_term(teacher, base.encoder, rows, config) as term:
+        term.begin(step)
+        total = sum(
+            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.cut(step.threads, pack_tokens)
+        )
+        (total / step.weight).backward()
+    gradients = tiny.take_gradients(student)
+
+    plain, divergences = transformers.AutoModelForCausalLM.from_pretrained("teacher"), []
+    for turn in (turn for row in rows for turn in row.turns()):
+        thread = base.encoder.encode_last_turn(turn)
+        answer = thread.ids[thread.weights > 0].tolist()
+        asked = [{"role": "system", "content": "Think of colours."}, *turn.prompt]
+        prompt = base.encoder.tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+        ours = student(torch.tensor([thread.ids.tolist()])).logits[0, -len(answer) - 1 : -1]
+        theirs = plain(torch.tensor([prompt + answer])).logits[0, -len(answer) - 1 : -1, : tiny.VOCABULARY].detach()
+        p, q = (torch.distributions.Categorical(logits=each / 2) for each in (theirs, ours))
+        divergences.append(4 * torch.distributions.kl_divergence(p, q))
+    divergence = torch.cat(divergences).mean()
+    expected = tiny.stock_loss(student, step.threads) + 0.7 * divergence
+    expected.backward()
+    assert (total.item() / step.weight, term.figures()["kl"]) == pytest.approx(
+        (expected.item(), divergence.item()), rel=1e-5
+    )
+    torch.testing.assert_close(gradients, tiny.take_gradients(student), atol=1e-5, rtol=1e-4)
+
+
+def test_the_kl_term_draws_the_student_to_the_teacher_and_is_logged_apart(finished_run, model_folder):
+    job = [
+        f"model.name={model_folder}",
+        f"data.path={tiny.write_rows('rows.jsonl', UNSEEN)}",
+        f"teacher.model={finished_run}",
+    ]
+    job += ["train.max_steps=30", "train.learning_rate=3e-3", "teacher.kl_temperature=3"]
+    assert (
+        train([*job, "teacher.kl_weight=5", "out=with"]) == train([*job, "teacher.kl_weight=1e-9", "out=without"]) == 0
+    )
+    strong, faint = rows_of("with/metrics.jsonl"), rows_of("without/metrics.jsonl")
+    assert (strong[0]["loss"], strong[0]["kl"]) == (faint[0]["loss"], faint[0]["kl"])
+    assert strong[-1]["kl"] < faint[-1]["kl"] < faint[0]["kl"]
+
+
+def test_the_kl_term_needs_a_local_teacher_of_the_same_vocabulary(job, capsys):
+    assert train([*job, "teacher.kl_weight=1"]) == 2
+    assert "teacher's logits" in capsys.readouterr().err
+    tiny.save(Path("other"), words=tiny.tokenizer(("<s>", "</s>")))
+    assert train([*job, "teacher.kl_weight=1", "teacher.url=null", "teacher.model=other"]) == 2
+    assert "student's vocabulary" in capsys.readouterr().err
+
+
+@pytest.mark.llama_cpp
+def test_a_real_server_teaches(model_folder, monkeypatch):
+    job = [
+        f"model.name={tiny.sentencepiece_llama('large')}",
+        f"data.path={tiny.write_rows('rows.jsonl', tiny.colour_rows())}",
+    ]
+    assert train([*job, *TRAINING, "out=teacher", "export.formats=gguf", "export.quantization=f32"]) == 0
+    job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('new.jsonl', UNSEEN)}", *TRAINING, KEPT_UP]
+    with llama_cpp.serving(Path("teacher/export/model.gguf"), None, 256, None) as server:
+        monkeypatch.setenv("SERVER_KEY", server.endpoint.key)
+        served = [f"teacher.url={server.url}/v1", "teacher.key_env=SERVER_KEY", "teacher.max_new_tokens=20"]
+        assert train([*job, *served, "teacher.samples=6", "teacher.temperature=0.1", "teacher.select=majority"]) == 0
+    assert read_json(Path("run/teacher/report.json"))["answers"] == 6 * 108 + 12
