@@ -3,5 +3,6 @@ defaults:
   - _self_
   - model: null
   - method: lora
+  - fairness: none
   - teacher: null
   - recipe: null

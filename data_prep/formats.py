@@ -140,6 +140,8 @@ def _find_columns(
         answers = one(COMPLETIONS, remedy) or (one(LABELS, remedy) if asks == among(["text"]) else [])
     if not asks or (needs_answer and not answers) or set(asks) & set(answers):
         listed = ", ".join(name[:40] for name in names[:COLUMNS_LISTED]) or "none"
+        if not asks and not needs_answer:
+            raise BadRow(f"its columns are {listed}, which don't show a prompt. Name it with data.prompt=COLUMN")
         raise BadRow(
             f"its columns are {listed}, which don't show a prompt and an answer. "
             "Name them with data.prompt=COLUMN and data.completion=COLUMN"

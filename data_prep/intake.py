@@ -46,7 +46,7 @@ class Intake:
             ("exclude", c): v for c, v in data.exclude.items()
         }
 
-    def run(self) -> "Intake":
+    def run(self, drops_long_rows: bool = False) -> "Intake":
         screener = Screener(self.data, self.base, self.max_length, self.needs_answers)
         with progress("data", None) as advance:
             for result in parallel_map(screener, self._records()):
@@ -57,7 +57,7 @@ class Intake:
         self._refuse_unreadable()
         self._refuse_missing_columns()
         self._refuse_idle_filters()
-        for part, lengths in self._too_long.items():
+        for part, lengths in () if drops_long_rows else self._too_long.items():
             self._refuse_too_many_long_rows(part, sorted(lengths))
         self.contacts.refuse_doubtful(len(self.rows))
         return self

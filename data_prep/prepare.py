@@ -10,20 +10,24 @@ from data_prep.report import build_report, show_report
 from data_prep.screen import Row
 from data_prep.spool import Selection
 from retort.base_model import BaseModel
-from retort.config import Config
+from retort.config import Config, DataConfig
 from retort.errors import InputError
 
 
 def prepare(config: Config, base: BaseModel, folder: Path) -> Prepared:
     """The data stored in `folder` if there is any, else the data prepared anew. Nothing is written."""
-    prepared = Prepared.load(folder, base.encoder) if folder.exists() else _prepare(config, base)
+    if folder.exists():
+        prepared = Prepared.load(folder, base.encoder)
+    else:
+        prepared = prepare_anew(config.data, base, config.seed, needs_answers=not config.teacher.is_set)
     show_report(prepared.report)
     return prepared
 
 
-def _prepare(config: Config, base: BaseModel) -> Prepared:
-    data, seed = config.data, config.seed
-    intake = Intake(data, base, needs_answers=not config.teacher.is_set).run()
+def prepare_anew(
+    data: DataConfig, base: BaseModel, seed: int, *, needs_answers: bool = True, drops_long_rows: bool = False
+) -> Prepared:
+    intake = Intake(data, base, needs_answers).run(drops_long_rows)
     parts: dict[str, list[Row]] = {name: [] for name in PARTS}
     for row, place in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
         if place in parts:

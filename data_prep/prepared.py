@@ -1,7 +1,7 @@
 """Prepared data, and its place in the run folder."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,11 @@ class Rejection:
     line: int
     reason: str
 
+    @staticmethod
+    def of(example: Example, reason: str) -> "Rejection":
+        file, _, line = example.id.rpartition(":")
+        return Rejection(file, int(line), reason)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -31,6 +36,26 @@ class Part:
     examples: Sequence[Example]
     encoded: Sequence[Encoded]
     lengths: Sequence[int]
+
+    @staticmethod
+    def of(rows: Iterable[dict[str, Any]], encoder: Encoder) -> "Part":
+        def encode(row: dict[str, Any]) -> tuple[bytes, bytes, int]:
+            encoded = encoder.encode(example := Example(**row))
+            return pickle.dumps(example), pickle.dumps(encoded), encoded.length
+
+        examples: Spool[Example] = Spool()
+        tokens: Spool[Encoded] = Spool()
+        lengths = []
+        for example, encoded, length in parallel_map(encode, iter(rows)):
+            examples.append(example)
+            tokens.append(encoded)
+            lengths.append(length)
+        return Part(Selection(examples, range(len(lengths))), Selection(tokens, range(len(lengths))), lengths)
+
+    def only(self, indices: Sequence[int]) -> "Part":
+        return Part(
+            Selection(self.examples, indices), Selection(self.encoded, indices), [self.lengths[i] for i in indices]
+        )
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -63,21 +88,6 @@ class Prepared:
 
     @staticmethod
     def load(folder: Path, encoder: Encoder) -> "Prepared":
-        train, validation, test = (_load_part(folder / f"{name}.jsonl", encoder) for name in PARTS)
+        train, validation, test = (Part.of(read_jsonl(folder / f"{name}.jsonl"), encoder) for name in PARTS)
         rejected = [Rejection(**row) for row in read_jsonl(folder / "rejected.jsonl")]
         return Prepared(train, validation, test, rejected, read_json(folder / "report.json"))
-
-
-def _load_part(path: Path, encoder: Encoder) -> Part:
-    def encode(row: dict[str, Any]) -> tuple[bytes, bytes, int]:
-        encoded = encoder.encode(example := Example(**row))
-        return pickle.dumps(example), pickle.dumps(encoded), encoded.length
-
-    examples: Spool[Example] = Spool()
-    tokens: Spool[Encoded] = Spool()
-    lengths = []
-    for example, encoded, length in parallel_map(encode, read_jsonl(path)):
-        examples.append(example)
-        tokens.append(encoded)
-        lengths.append(length)
-    return Part(Selection(examples, range(len(lengths))), Selection(tokens, range(len(lengths))), lengths)

@@ -118,7 +118,10 @@ class Screener:
             return vetted
         example, encoded, contacts_replaced = vetted
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
-        turns = [turn for turn, message in enumerate(example.prompt) if is_trained(message)]
+        earlier = example.turns()[:-1]
+        earlier += (
+            [] if self.needs_answers else [turn.answered("") for turn in earlier]
+        )  # a row may be that prompt alone
         result.row = Row(
             length=encoded.length,
             tokens=sum(map(len, encoded.threads)),
@@ -126,7 +129,7 @@ class Screener:
             content_key=_key([example.messages, example.tools]),
             prompt_key=_key([example.prompt, example.tools]),
             twin_key=_key(twins.asked(example, with_system=True)),
-            earlier_keys=tuple(_key([example.messages[: turn + 1], example.tools]) for turn in turns),
+            earlier_keys=tuple(_key([turn.messages, turn.tools]) for turn in earlier),
             meta_key=_key(example.meta),
             signatures=twins.signatures_of(twins.asked(example, with_system=False)),
             stratum=cells.get(self.data.stratify or "", ""),

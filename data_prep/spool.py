@@ -31,7 +31,7 @@ class Spool(Generic[T]):
 
 
 class Selection(Sequence[T]):
-    def __init__(self, spool: Spool[T], indices: Sequence[int]) -> None:
+    def __init__(self, spool: Spool[T] | Sequence[T], indices: Sequence[int]) -> None:
         self._spool, self._indices = spool, indices
 
     def __len__(self) -> int:

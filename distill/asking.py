@@ -39,7 +39,7 @@ def ask(generator: Generator, teacher: CachedModel, questions: Sequence[Question
     requests = [replace(questions[at].example, id=str(number)) for number, (at, _) in enumerate(places)]
     samplings = {str(number): questions[at].samplings[sample] for number, (at, sample) in enumerate(places)}
     found = {}
-    with progress("teacher", len(requests)) as advance:
+    with progress(teacher.name, len(requests)) as advance:
         for answer in generator.generate(requests, teacher.limit or 0, samplings):
             found[places[int(answer.id)]] = answer
             advance(1, "answers")

@@ -1,31 +1,11 @@
 """The student beside its teacher and its base: quality kept, size and speed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from eval.gates import BASE, NamedGate, name_gate
+from eval.gates import BASE
 from eval.results import Results, number
-from eval.rows import Rows
-from retort.config import Config, Gate
 from retort.teacher import TEACHER
-
-LABEL_WORDS = 4  # answers no longer than this are right or wrong, not near or far
-
-
-def comparisons(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[NamedGate]:
-    """By the metric that the gates hold against the test rows' answers, or else by one that suits those."""
-    fitting = [g for g in gates if g.metric.uses_reference and g.higher_is_better and not (g.gate.data or g.judging)]
-    if fitting:
-        gate = min(fitting, key=lambda named: named.gate.vs != TEACHER).gate
-    else:
-        are_labels = all(
-            len(row.answer["content"].split()) <= LABEL_WORDS and len(row.answer["content"]) < 60
-            for row in test.examples
-        )
-        gate = Gate(metric="exact_match" if are_labels else "chrf", vs=BASE)
-    plain = replace(gate, min=None, max=None, margin=None, by=(), max_gap=None, percentile=None, interval=True, vs=BASE)
-    return [name_gate("teacher", other, replace(plain, vs=other), config) for other in (TEACHER, BASE)]
 
 
 @dataclass(frozen=True)

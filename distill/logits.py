@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from retort.config import Config
 from retort.encoding import Encoder, Thread
 from retort.errors import InputError
 from retort.example import Example
+from retort.forward import Runner
 from retort.generation import LocalGenerator
 from retort.head import TokenTerm
 from retort.models import LocalModel
@@ -57,25 +59,30 @@ class LogitTerm:
         self._threads: list[list[Thread]] = []  # the teacher's, for each of the Step's
         self._total, self._tokens = torch.zeros(()), 1.0
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
         self._threads = []
-        for index, encoded in zip(step.indices, step.examples, strict=True):
+        for index, encoded in zip(step.indices, step.examples, strict=False):
             turns = iter(self.rows[index].turns())
             self._threads += [
                 [self._as_teacher_reads(next(turns), ids) for ids in _answers(thread)] for thread in encoded.threads
             ]
         self._total, self._tokens = torch.zeros(()), step.weight
+        return step
 
     def for_pack(self, pack: Pack) -> TokenTerm:
         runner, heat = self.loaded.runner, self.temperature
-        states = runner.supervised_states(
-            [t for member in pack.members for t in self._threads[member]], self.loaded.pack_tokens
-        )
-        weights = runner.tensor(pack.weights)
+        # The teacher has nothing to say of replayed examples or twins.
+        known = [member < len(self._threads) for member in pack.members]
+        if not any(known):
+            return lambda logits, _: logits.new_zeros(())
+        threads = [thread for member in compress(pack.members, known) for thread in self._threads[member]]
+        states = runner.supervised_states(threads, self.loaded.pack_tokens)
+        counted = np.repeat(known, [np.count_nonzero(thread.weights) for thread in pack.threads])
+        places, weights = runner.tensor(np.cumsum(counted) - 1), runner.tensor(pack.weights * counted)
 
         def term(logits: Tensor, rows: slice) -> Tensor:
             with torch.no_grad():
-                taught = runner.logits(states[rows])
+                taught = runner.logits(states[places[rows]])
             shared = min(logits.shape[1], taught.shape[1])  # models pad their heads to different sizes
             ours, theirs = (functional.log_softmax(each[:, :shared] / heat, -1) for each in (logits, taught))
             divergence = (

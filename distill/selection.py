@@ -1,9 +1,9 @@
 """Choosing among the teacher's answers: by filters, which are any metrics, then by rank or by vote."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import multimode
 
 from distill.vetting import Lesson
 from eval.gates import NamedGate, about, name_gate
@@ -84,14 +84,14 @@ def _majority(lessons: Sequence[Lesson], pattern: re.Pattern[str] | None) -> Ite
     def vote(lesson: Lesson) -> str | None:
         text = with_calls(lesson.answer.text, lesson.answer.tool_calls)
         if pattern:
-            found = list(pattern.finditer(text))
-            text = found[-1][min(1, pattern.groups)] or "" if found else ""
+            matches = [match[1] if pattern.groups else match[0] for match in pattern.finditer(text)]
+            text = (matches and matches[-1]) or ""
         return " ".join(text.casefold().split()).removesuffix(".") or None
 
     votes = list(map(vote, lessons))
-    (winner, most), (_, next_most) = [*Counter(filter(None, votes)).most_common(2), (None, 0), (None, 0)][:2]
-    if most > max(1, next_most):
-        yield lessons[votes.index(winner)]
+    winners = multimode(filter(None, votes))
+    if len(winners) == 1 and votes.count(winners[0]) > 1:
+        yield lessons[votes.index(winners[0])]
 
 
 def _refuse_as_filter(named: NamedGate) -> None:

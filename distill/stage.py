@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from statistics import mode
 from typing import Any
 
 from data_prep.prepared import PARTS, Prepared, Rejection
@@ -27,6 +28,11 @@ from retort.teacher import find_teacher, teacher_identity
 
 ENOUGH_TRUE_ANSWERS = 30  # among the test rows, to score on those alone
 ENOUGH_TO_TELL = 30  # answers, to stop before paying for the rest
+REMEDIES = {
+    "cut_off": "Raise teacher.max_new_tokens, or",
+    "too_long": "Raise data.max_length, or",
+    "no_answer": "The server's log or the batch's error file says why; teacher.request changes what is sent. Or",
+}
 
 
 @dataclass
@@ -37,10 +43,10 @@ class Answered:
     questions: list[Question] = field(default_factory=list)
     answers: list[list[Prediction]] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
+    refusals: int = 0  # among the rows
 
     def reject(self, example: Example, reason: str) -> None:
-        file, _, line = example.id.rpartition(":")
-        self.rejected.append(Rejection(file, int(line), reason))
+        self.rejected.append(Rejection.of(example, reason))
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class Distillation:
         parts, teacher = self._questions(data), self.teacher
         for part in parts.values():
             self._refuse_unaskable(part)
-        train, validation, test = parts.values()
+        train, validation, test = parts["train"], parts["validation"], parts["test"]
         self.filters.check([question.example for question in train.questions + validation.questions])
         vetter = Vetter(self.config, self.student, data.report["max_length"], teacher.system)
 
@@ -111,7 +117,8 @@ class Distillation:
                     part.answers = [next(answers) for _ in part.questions]
                 if asked[0] is test:
                     self._take_references(test, vetter, are_true=bool(_true_test_rows(data)))
-        self._take_lessons([train, validation], vetter)
+        self._take_lessons(train, vetter)
+        self._take_lessons(validation, vetter)
         vetter.contacts.refuse_doubtful(len(everything))
         self._refuse_losses(train.rejected, len(train.questions), "training prompts")
         if not train.rows or not test.rows:
@@ -134,45 +141,53 @@ class Distillation:
         part.questions = [question for question in part.questions if not any(question is other for other in forged)]
 
     def _take_references(self, test: Answered, vetter: Vetter, are_true: bool) -> None:
-        unusable = Answered()
+        answered = Answered()
         for question, (answer,) in zip(test.questions, test.answers, strict=True):
             if isinstance(vetted := vetter.vet(question.example, answer, is_reference=True), str):
-                unusable.reject(question.example, vetted)
-            if are_true or isinstance(vetted, Lesson):
-                test.rows.append(vetted.row if isinstance(vetted, Lesson) and not are_true else question.example)
-        test.rejected += [] if are_true else unusable.rejected
-        if len(test.questions) >= ENOUGH_TO_TELL:
-            self._refuse_losses(unusable.rejected, len(test.questions), "test prompts")
-
-    def _take_lessons(self, parts: Sequence[Answered], vetter: Vetter) -> None:
-        vetted = [
-            (part, question.example, [vetter.vet(question.example, answer, is_reference=False) for answer in answers])
-            for part in parts
-            for question, answers in zip(part.questions, part.answers, strict=True)
-        ]
-        verdicts = iter(
-            self.filters.apply([each for *_, samples in vetted for each in samples if isinstance(each, Lesson)])
-        )
-        for part, example, samples in vetted:
-            judged = [(each, next(verdicts) if isinstance(each, Lesson) else each) for each in samples]
-            passed = [(each, rank) for each, rank in judged if isinstance(each, Lesson) and not isinstance(rank, str)]
-            if chosen := choose(passed, self.config.teacher) if passed else []:
-                part.rows += [lesson.row for lesson in chosen]
+                answered.reject(question.example, vetted)
             else:
-                part.reject(
-                    example, "no_majority" if passed else str(Counter(why for _, why in judged).most_common(1)[0][0])
-                )
+                answered.rows.append(vetted.row)
+        if len(test.questions) >= ENOUGH_TO_TELL:
+            self._refuse_losses(answered.rejected, len(test.questions), "test prompts")
+        if not are_true:
+            test.rows, test.rejected = answered.rows, test.rejected + answered.rejected
+            return
+        test.rows = [question.example for question in test.questions]
+        if reasons := Counter(rejection.reason for rejection in answered.rejected):
+            note = f"On the test rows: {_listed(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
+            say("teacher", note, "yellow")
+
+    def _take_lessons(self, part: Answered, vetter: Vetter) -> None:
+        lessons: list[tuple[int, Lesson]] = []
+        reasons: list[list[str]] = [[] for _ in part.questions]
+        for at, (question, answers) in enumerate(zip(part.questions, part.answers, strict=True)):
+            for answer in answers:
+                if isinstance(vetted := vetter.vet(question.example, answer, is_reference=False), str):
+                    reasons[at].append(vetted)
+                else:
+                    lessons.append((at, vetted))
+        passed: list[list[tuple[Lesson, float]]] = [[] for _ in part.questions]
+        for (at, lesson), rank in zip(lessons, self.filters.apply([lesson for _, lesson in lessons]), strict=True):
+            if isinstance(rank, str):
+                reasons[at].append(rank)
+            else:
+                passed[at].append((lesson, rank))
+        for question, ranked, why in zip(part.questions, passed, reasons, strict=True):
+            chosen = choose(ranked, self.config.teacher) if ranked else []
+            part.rows += [lesson.row for lesson in chosen]
+            part.refusals += sum(lesson.answer.refuses for lesson in chosen)
+            if not chosen:
+                part.reject(question.example, "no_majority" if ranked else mode(why))
 
     def _refuse_losses(self, rejected: Sequence[Rejection], asked: int, what: str) -> None:
         if len(rejected) <= self.config.teacher.max_lost * asked:
             return
         reasons = Counter(rejection.reason for rejection in rejected)
-        remedies = {"cut_off": "raise teacher.max_new_tokens", "too_long": "raise data.max_length"}
-        remedy = "".join(f"{fix}, or " for reason, fix in remedies.items() if reason in reasons)
+        usual = reasons.most_common(1)[0][0].partition(":")[0]
         raise RunError(
             f"The teacher gave no usable answer to {len(rejected):,} of {asked:,} {what}: {_listed(reasons)}. "
-            f"The first is {rejected[0].file}:{rejected[0].line}. Its answers are cached. "
-            f"To go on, {remedy}raise teacher.max_lost."
+            f"The first is {rejected[0].file}:{rejected[0].line}. {REMEDIES.get(usual, 'If that is as it should be,')} "
+            "raise teacher.max_lost. The answers that it did give are cached."
         )
 
     def _report(self, parts: dict[str, Answered], are_true: bool) -> dict[str, Any]:
@@ -185,6 +200,7 @@ class Distillation:
             "answers": len(answers),
             "rows": {name: len(part.rows) for name, part in parts.items()},
             "rejected": dict(Counter(r.reason for part in parts.values() for r in part.rejected).most_common()),
+            "refusals": parts["train"].refusals,
             "test_answers": "true" if are_true else "teacher",
             "tokens": {
                 "read": sum(a.prompt_tokens or 0 for a in answers),
@@ -205,6 +221,12 @@ def _show(report: dict[str, Any]) -> None:
     say("teacher", f"{report['answers']:,} answers{cost}; the student learns {rows['train']:,} rows")
     if report["rejected"]:
         say("", f"prompts set aside: {_listed(report['rejected'])}")
+    if report.get("refusals"):
+        say(
+            "",
+            f"{report['refusals']:,} of those rows are refusals; teacher.drop_refusals=true leaves them out",
+            "yellow",
+        )
     if report["test_answers"] == "true":
         say("", f"{rows['test']:,} test rows have true answers, and both models are scored on those")
     else:

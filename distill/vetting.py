@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from data_prep.privacy import ContactTally, Scrubber
 from data_prep.records import BadRow
 from data_prep.screen import Screened, Screener
-from eval.metrics.form import is_looping, is_refusal
+from eval.metrics.form import is_looping
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.encoding import TemplateMismatch
@@ -49,7 +49,7 @@ class Vetter:
     def _flaw(self, answer: Prediction) -> str | None:
         if is_looping(answer.text) or (self.config.reasoning == "keep" and is_looping(answer.reasoning)):
             return "looping"
-        return "refusal" if self.config.drop_refusals and is_refusal(answer.text) else None
+        return "refusal" if self.config.drop_refusals and answer.refuses else None
 
     def _message(self, answer: Prediction) -> Message:
         keeps_reasoning = self.config.reasoning == "keep" and answer.reasoning

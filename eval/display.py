@@ -24,8 +24,15 @@ def show_gates(results: Results) -> None:
     for name, result in results.gates.items():
         for remark in result.remarks():
             say("gate", f"{name}: {remark}")
+    if "forgetting" in results.shown:
+        say("replay", forgetting(results.shown["forgetting"]))
     if cost := results.cost.get("model"):
         say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
+
+
+def forgetting(result: GateResult) -> str:
+    change = f"{result.change_text}, or {result.value_text} ({result.interval_text})"
+    return f"Loss on {result.n:,} held-out general rows: {change}."
 
 
 def show_verdict(verdict: str, sanity_check_only: bool) -> None:
@@ -40,6 +47,8 @@ def markdown_table(results: Results) -> str:
     remarks = [
         f"- {markdown(f'{name}: {remark}')}" for name, gate in results.gates.items() for remark in gate.remarks(0)
     ]
+    if "forgetting" in results.shown:
+        remarks.append(f"- {forgetting(results.shown['forgetting'])}")
     if cost := results.cost.get("model"):
         remarks.append(f"- Tokens an answer: {_percentiles(cost)}")
     return "\n\n".join(filter(None, [table, "\n".join(remarks), SANITY_NOTE * results.sanity_check_only]))
@@ -56,6 +65,7 @@ def figures(results: Results, prefix: str = "") -> dict[str, Any]:
         found |= {f"gates/{name}/{key}": getattr(result, key) for key in ("verdict", "value", "low", "high", "n")}
         for number, (part, figure) in enumerate(result.slices.items(), 1):
             found[f"gates/{name}/slices/{part if _PLAIN_LABEL.fullmatch(part) else number}"] = figure.value
+    found |= {f"shown/{name}": result.value for name, result in results.shown.items() if not result.slices}
     for name, cost in results.cost.items():
         found |= {f"cost/{name}/{key}": value for key, value in vars(cost).items()}
     return {prefix + key: value for key, value in found.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from eval.gates import BASE, is_sanity_check
 from eval.marking import Marking, Task, mark
-from eval.measure import Measurement, measure, token_limit
+from eval.measure import ANSWERED, Measurement, measure, token_limit
 from eval.metrics import Outcome
 from eval.metrics.definition import Need
 from eval.plan import PlannedGate
@@ -19,7 +19,9 @@ from retort.config import Config, as_plain
 from retort.errors import InputError
 from retort.files import digest
 from retort.models import LocalModel, Model
+from retort.teacher import TEACHER
 
+WHOLE_ANSWER = ("exact_match", "demographic_parity", "equalized_odds")  # a longer answer than any reference is wrong
 BREAKDOWN_SLICES = 100
 BREAKDOWN_LABEL_CHARACTERS = 60
 
@@ -79,18 +81,21 @@ class Evaluation:
         return measure(label, model, asks, limit, self.config)
 
     def _token_limit(self, model: Model, gates: Sequence[PlannedGate], familiar: bool) -> int:
-        config, answering = self.config, [gate for gate in gates if gate.named.metric.needs in ("answer", "turns")]
+        config, answering = self.config, [gate for gate in gates if gate.named.metric.needs in ANSWERED]
         if config.eval.max_new_tokens:
             return config.eval.max_new_tokens
         if config.teacher.is_set and config.teacher.reasoning == "keep":  # no reference shows how long it thinks
             return config.teacher.max_new_tokens
         examples = [example for rows in {gate.rows for gate in answering} for example in rows.examples]
-        tight = familiar and all(g.named.gate.metric == "exact_match" and g.rows.name == TEST for g in answering)
+        tight = familiar and all(g.named.gate.metric in WHOLE_ANSWER and g.rows.name == TEST for g in answering)
         return token_limit(model.encoder, examples, tight=tight, tuned=familiar)
 
     def _outcomes(self, gate: PlannedGate, ours: Measurement) -> list[list[Outcome]]:
         measured = [ours, self._measured[gate.other.name]] if gate.other else [ours]
-        return [measurement.outcomes[gate.rows] for measurement in measured]
+        sides = [measurement.outcomes[gate.rows] for measurement in measured]
+        if gate.rows.answered_by_teacher and gate.named.gate.vs == TEACHER and gate.named.metric.uses_reference:
+            sides[1] = list(map(_as_its_reference, sides[1]))
+        return sides
 
     def _breakdown(self, marked: Iterable[Marked]) -> Breakdown | None:
         """By the stratified column, or by the answer where answers are labels."""
@@ -109,11 +114,18 @@ class Evaluation:
         return Breakdown(first.gate.named.gate.metric, column, {name: part.figure() for name, part in parts.items()})
 
 
+def _as_its_reference(outcome: Outcome) -> Outcome:
+    """The reference is the teacher's own answer, scrubbed. It must not lose points for the stand-ins."""
+    if not (answer := outcome.prediction):
+        return outcome
+    return replace(outcome, prediction=replace(answer, text=outcome.reference, tool_calls=outcome.expected_calls))
+
+
 def _marked(gate: PlannedGate, task: Task, marking: Marking) -> Marked:
     cut_off = [list(map(gate.named.is_cut_off, side)) for side in task.sides]
     ours, *theirs = map(Marks, marking.sides, cut_off)
     evidence = Evidence(
-        gate.rows.name, gate.rows.groups, ours, next(iter(theirs), None), gate.slices, marking.objections
+        gate.rows.name, gate.rows.groups, ours, next(iter(theirs), None), gate.slices, marking.objections, gate.strata
     )
     return Marked(gate, task.sides, evidence, marking.agreement)
 

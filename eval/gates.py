@@ -12,13 +12,14 @@ import numpy as np
 from eval.metrics import Metric, Outcome, Score, Unfit
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
+from fairness.twins import Swapper
 from retort.config import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
 from retort.files import digest, file_digest
 
 BASE = "base"
 SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}
-OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels")
+OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class NamedGate:
         """Changes with the gate, with any file of rules, schema or rubric, and with the code in a metric's folder."""
         setting, code = self.setting, source_file(self.metric)
         neighbours = [file_digest(path) for path in sorted(code.parent.glob("*.py"))] if code else []
+        if isinstance(setting, Swapper):
+            setting = setting.pattern.pattern, setting.others, setting.opt_out
         described = (
             (setting.rubric, setting.question.task)
             if self.judging
@@ -110,7 +113,11 @@ class NamedGate:
 
     def turns(self, outcome: Outcome) -> list[Outcome]:
         """Those whose answers the metric reads."""
-        return {"answer": [outcome], "turns": [*outcome.earlier_turns, outcome]}.get(self.metric.needs, [])
+        return {
+            "answer": [outcome],
+            "turns": [*outcome.earlier_turns, outcome],
+            "twin": [outcome, outcome.twin or outcome],
+        }.get(self.metric.needs, [])
 
     def score(self, outcome: Outcome) -> Mark:
         """Raises Unfit. Not for judged metrics."""

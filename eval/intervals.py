@@ -73,18 +73,20 @@ class Sample:
         return float(n / np.clip(effect, 1, usual_size))
 
 
-def gap(samples: Sequence[Sample], scale: float = 1) -> Estimate:
-    """The best group's mean less the worst's, from Newcombe's interval for each pair.
+def gap(samples: Sequence[Sample], scale: float = 1, strata: Sequence[str] | None = None) -> Estimate:
+    """The largest difference between two groups of one stratum, from Newcombe's interval for each pair.
 
     To be under a limit every pair must be, so the upper end needs no correction. Any one pair could be over it by
     chance, so the lower end has Bonferroni's.
     """
-    plain = [sample.estimate(scale=scale) for sample in samples]
-    strict = [sample.estimate(MISS / math.perm(len(samples), 2), scale) for sample in samples]
-    high = max(a.value - b.value + math.hypot(a.high - a.value, b.value - b.low) for a, b in permutations(plain, 2))
-    low = max(a.value - b.value - math.hypot(a.value - a.low, b.high - b.value) for a, b in permutations(strict, 2))
-    values = [estimate.value for estimate in plain]
-    return Estimate(max(values) - min(values), max(low, 0), high)
+    pairs = [(i, j) for i, j in permutations(range(len(samples)), 2) if not strata or strata[i] == strata[j]]
+    if not pairs:
+        return Estimate(math.nan, 0, math.inf)
+    plain, strict = ([sample.estimate(miss, scale) for sample in samples] for miss in (MISS, MISS / len(pairs)))
+    usual, wide = ([(estimates[i], estimates[j]) for i, j in pairs] for estimates in (plain, strict))
+    high = max(a.value - b.value + math.hypot(a.high - a.value, b.value - b.low) for a, b in usual)
+    low = max(a.value - b.value - math.hypot(a.value - a.low, b.high - b.value) for a, b in wide)
+    return Estimate(max(a.value - b.value for a, b in usual), max(low, 0), high)
 
 
 def _wilson(share: float, n: float, miss: float) -> Bounds:

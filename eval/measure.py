@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from eval.metrics.definition import Need, Outcome
 from eval.results import Cost
 from eval.rows import Rows
+from fairness.twins import Swapper
 from retort.config import Config
 from retort.console import progress
 from retort.encoding import Encoder
@@ -18,6 +19,7 @@ from retort.generation import Generator, TokenGenerator, clocked
 from retort.models import Model
 from retort.replies import Prediction, ReplyReader, calls_of, split_reasoning
 
+ANSWERED: set[Need] = {"answer", "turns", "twin"}
 SPARE_TOKENS = 16
 ROOMY_TOKENS = {"tuned": 256, "other": 1024}
 RECALL_TOKENS = 32
@@ -35,8 +37,13 @@ def measure(label: str, model: Model, asks: Mapping[Rows, set[Need]], limit: int
         rows: [blank_outcome(example, reader, "turns" in needs) for example in rows.examples]
         for rows, needs in asks.items()
     }
-    answered = [rows for rows, needs in asks.items() if needs & {"answer", "turns"}]
-    turns = [turn.example for rows in answered for row in outcomes[rows] for turn in (*row.earlier_turns, row)]
+    answered = [rows for rows, needs in asks.items() if needs & ANSWERED]
+    for rows in (rows for rows, needs in asks.items() if "twin" in needs):
+        swapper = Swapper.of(config.fairness, audit=True)
+        outcomes[rows] = [
+            replace(row, twin=Outcome(swapper.twin(row.example) or row.example)) for row in outcomes[rows]
+        ]
+    turns = [t.example for rows in answered for row in outcomes[rows] for t in (*row.earlier_turns, row, row.twin) if t]
     cost = None
     with model.load([example for rows in asks for example in rows.examples], limit, config) as generator:
         if turns:
@@ -98,7 +105,8 @@ def _answers(
 
 def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcome:
     earlier = tuple(_with_answers(turn, answers) for turn in outcome.earlier_turns)
-    return replace(outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier)
+    twin = _with_answers(outcome.twin, answers) if outcome.twin else None
+    return replace(outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier, twin=twin)
 
 
 def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:

@@ -14,7 +14,7 @@ from eval.measure import blank_outcome
 from eval.metrics import Unfit
 from eval.metrics.registry import source_file
 from eval.results import rows as count_of
-from eval.rows import RECALL_CHARACTERS, TEST, Rows, recall_rows
+from eval.rows import RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
 from eval.verdicts import TOLERATED_SHARE
 from retort.config import Config, ModelSource, PrivacyConfig
 from retort.device import Device
@@ -36,8 +36,9 @@ class Candidate:
     model: Model
     test: Rows | None
     trained_on: Callable[[], Iterable[Example]] | None
+    replay: Rows | None = None
     test_is_unseen: bool = False  # the split has seen to it
-    awaits_teacher: bool = False  # so what depends on the rows' answers is checked later
+    awaits_answers: bool = False  # so what depends on the rows' answers is checked later
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class PlannedGate:
     other: Model | None
     judges: list[Model]
     labelled: list[Labelled]
+    strata: dict[str, str]  # of the slices
 
 
 class Planner:
@@ -81,19 +83,37 @@ class Planner:
             )
         _refuse_seen_rows(named, rows, candidate, other, self.config.data.privacy)
         slices = rows.slices(gate.by) if gate.by else None
-        if gate.data or not candidate.awaits_teacher:
+        strata: dict[str, str] = {}
+        if (gate.data and gate.data != REPLAY) or not candidate.awaits_answers:
             refuse_unfit_rows(named, rows, ours.encoder)
             if gate.max_gap is not None and len(set(slices or ())) < 2:
                 raise InputError(f"all its rows have the same {' / '.join(gate.by)}, so there is no gap to measure.")
+            if slices and named.metric.stratum:
+                slices, strata = _within_strata(named, rows, slices)
         labelled = []
         if named.judging and gate.labels:
             labelled = labelled_cases(named.judging, self._own_rows("labels", gate.labels, gate.system).examples)
-        return PlannedGate(named, rows, slices, other, self.judges(named), labelled)
+        return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata)
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
+        rows = self._all_rows(named, candidate)
+        if named.metric.needs != "twin":
+            return rows
+        kept = [example for example in rows.examples if named.setting.twin(example)]
+        if not kept:
+            raise InputError(
+                "none of its prompts has a name, pronoun or title to swap. List your names in fairness.words."
+            )
+        return rows if len(kept) == len(rows) else replace(rows, name=f"{rows.name} rows with a twin", examples=kept)
+
+    def _all_rows(self, named: NamedGate, candidate: Candidate) -> Rows:
+        if named.gate.data == REPLAY:
+            if not candidate.replay:
+                raise InputError("data: replay means the held-out replay rows, and this run has no replay.")
+            return candidate.replay
         if named.gate.data:
             return self._own_rows("data", named.gate.data, named.gate.system)
-        if named.metric.needs == "recall" and not candidate.awaits_teacher:
+        if named.metric.needs == "recall" and not candidate.awaits_answers:
             return self._recall_rows(candidate)
         if not candidate.test:
             raise InputError("it has no rows. Set data.test=FILE, or give the gate its own data.")
@@ -119,6 +139,20 @@ class Planner:
         return replace(model, name=name)
 
 
+def _within_strata(named: NamedGate, rows: Rows, slices: list[str]) -> tuple[list[str], dict[str, str]]:
+    assert named.metric.stratum
+    try:
+        strata = [named.metric.stratum(blank_outcome(example, None), named.setting) for example in rows.examples]
+    except Unfit as problem:
+        raise InputError(f"a row {problem}.") from problem
+    names = [f"{name}, {stratum}" for name, stratum in zip(slices, strata, strict=True)]
+    if missing := {f"{name}, {stratum}" for name in set(slices) for stratum in set(strata)} - set(names):
+        raise InputError(
+            f"none of its rows is {min(missing)}, so that rate can't be compared. Add rows, or merge groups."
+        )
+    return names, dict(zip(names, strata, strict=True))
+
+
 def _trained_rows(candidate: Candidate) -> Rows:
     if not candidate.trained_on:
         raise InputError("recall needs the training text. Name it as the gate's data.")
@@ -136,14 +170,15 @@ def _refuse_seen_rows(
         return
     trained: dict[str, Iterable[Example]] = {other.name: other.run.examples("train")} if other and other.run else {}
     is_requirement = not named.gate.interval and not other  # such rows may well be trained on
-    if candidate.trained_on and not is_requirement and not (rows is candidate.test and candidate.test_is_unseen):
+    if candidate.trained_on and not is_requirement and not (candidate.test_is_unseen and not named.gate.data):
         trained["the model"] = candidate.trained_on()
     for who, examples in trained.items():
         if len(seen := rows.seen_among(examples, Scrubber(privacy))) > SEEN_SHARE * len(rows):
+            key = "data" if named.gate.data else "data.test=FILE"
             remedy = "" if other else " If these rows are the requirement itself, add interval: false."
             raise InputError(
                 f"{who} trained on {len(seen):,} of its {count_of(len(rows))}, such as {seen[0]}, which would "
-                f"flatter it. Give the gate rows that no model in it has seen, with data.{remedy}"
+                f"flatter it. Give rows that it hasn't seen, with {key}.{remedy}"
             )
 
 

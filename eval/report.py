@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from eval import charts
+from eval.display import forgetting
 from eval.records import side_of
 from eval.results import SANITY_NOTE, GateResult, Results, Verdict, number, rows
 from retort import __version__
@@ -47,7 +48,13 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": number, "rows": rows, "excerpt": _excerpt, "count": "{:,}".format}
+    environment.filters |= {
+        "number": number,
+        "rows": rows,
+        "forgetting": forgetting,
+        "excerpt": _excerpt,
+        "count": "{:,}".format,
+    }
     history = list(read_jsonl(folder.metrics)) if folder.metrics.exists() else []
     data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
     page = environment.get_template("report.html.jinja").render(

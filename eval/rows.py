@@ -16,7 +16,7 @@ from retort.example import Example
 from retort.files import digest
 from retort.packing import Indices
 
-TEST, TRAINED = "test", "train"
+TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by
 MOST_SLICES = 200
 RECALL_ROWS = 200

@@ -13,7 +13,7 @@ from eval.gates import BASE, is_sanity_check, named_gates
 from eval.plan import Candidate, Planner
 from eval.report import write_report
 from eval.results import rows as count_of
-from eval.rows import TEST, Rows
+from eval.rows import REPLAY, TEST, Rows
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
@@ -51,7 +51,12 @@ def _run(config: Config) -> Exit:
     test, stored = _test_rows(config, model), model.run
     known = {BASE: lambda: untuned(model, config, device), TEACHER: lambda: find_teacher(config, device)}
     planner = Planner(config, device, lambda name: known[name]() if name in known else None)
-    candidate = Candidate(model, test, trained_on=(lambda: stored.examples("train")) if stored else None)
+    candidate = Candidate(
+        model,
+        test,
+        trained_on=(lambda: stored.examples("train")) if stored else None,
+        replay=Rows(REPLAY, stored.held_out_replay()) if stored else None,
+    )
     evaluation = Evaluation(config, planner.plan(gates, candidate))
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}

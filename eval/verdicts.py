@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
@@ -40,6 +40,7 @@ class Evidence:
     theirs: Marks | None = None
     slices: Sequence[str] | None = None
     objections: Sequence[str] = ()  # each one rules out a pass
+    strata: Mapping[str, str] = field(default_factory=dict)  # of the slices, where gaps are taken within strata
 
     @property
     def sides(self) -> list[Marks]:
@@ -109,6 +110,7 @@ class Part:
     model: float
     other: float | None
     interval: bool
+    stratum: str = ""
 
     def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate:
         estimate = self.sample.estimate(miss, scale)
@@ -141,7 +143,7 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
             surprise,
         )
         other = None if theirs is None else float(theirs[chosen].mean())
-        parts[name] = Part(sample, float(ours[chosen].mean()), other, gate.interval)
+        parts[name] = Part(sample, float(ours[chosen].mean()), other, gate.interval, evidence.strata.get(name, ""))
     return parts
 
 
@@ -192,7 +194,7 @@ def _part_verdict(named: NamedGate, part: Part, scale: float, among: int) -> Ver
 
 
 def _gap(named: NamedGate, parts: dict[str, Part], scale: float) -> Estimate:
-    estimate = intervals.gap([part.sample for part in parts.values()], scale)
+    estimate = intervals.gap([part.sample for part in parts.values()], scale, [part.stratum for part in parts.values()])
     return estimate if named.gate.interval else _point(estimate.value)
 
 

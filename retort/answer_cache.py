@@ -46,7 +46,7 @@ class AnswerCache:
         return found
 
     def storing(self, predictions: Iterable[Prediction], limit: int) -> Iterator[Prediction]:
-        """Each is on disk before the next is asked for. A failure is not kept, so a later run tries it again."""
+        """Each is on disk before the next is asked for. A failure is kept only if it was billed."""
         path = self.folder / f"{uuid4().hex}.jsonl"
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -55,7 +55,7 @@ class AnswerCache:
             raise InputError(f"cache_dir: {self.folder} can't be written: {error.strerror}.") from error
         try:
             for prediction in predictions:
-                if not prediction.error:
+                if not prediction.error or prediction.tokens is not None:
                     file.write(json.dumps(asdict(prediction) | {"limit": limit}) + "\n")
                 yield prediction
         finally:

@@ -1,7 +1,6 @@
 """OpenAI Batch files: requests are written for the user to upload, and results are read back by custom_id."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -37,30 +36,37 @@ class BatchModel(ServedModel):
     ) -> Iterator[Prediction]:
         from retort.served import Endpoint, read_completion, request_body
 
-        waiting: dict[str, tuple[str, dict[str, Any]]] = {}
-        for example in examples:
-            body = request_body(
-                Endpoint(self.source), example, max_new_tokens, (samplings or {}).get(example.id, GREEDY)
-            )
-            waiting[digest([example.id, body])] = example.id, body
-        failures: dict[str, Counter[Any]] = {}
+        # A custom_id is the request's key, the model's, and the token limit.
+        model = digest(self.identity())[:8]
+        waiting = {f"{example.id}-{model}": example for example in examples}
+        failures: dict[str, set[tuple[int, Any]]] = {}
         for line in self._results():
-            if (custom_id := line["custom_id"]) not in waiting:
+            request, _, limit = line["custom_id"].rpartition("-")
+            if request not in waiting:
                 continue
-            response = line.get("response") or {}
+            response, is_same_limit = line.get("response") or {}, limit == str(max_new_tokens)
             try:
-                answer = read_completion("", response["body"])
+                answer = read_completion(waiting[request].id, response["body"])
             except (ValueError, LookupError, TypeError, AttributeError):
                 # A batch that expired or hit a rate limit says nothing of the prompt.
-                if (status := response.get("status_code")) and status != 429:
-                    failures.setdefault(custom_id, Counter())[status, line.get("id")] += 1
-            else:
-                yield replace(answer, id=waiting.pop(custom_id)[0], share_of_time=0)
-        for custom_id, tries in failures.items():
+                if is_same_limit and (status := response.get("status_code")) and status != 429:
+                    failures.setdefault(request, set()).add((status, line.get("id")))
+                continue
+            if is_same_limit or (answer.stopped and (answer.tokens or 0) <= max_new_tokens):
+                del waiting[request]
+                yield replace(answer, share_of_time=0)
+        for request, tries in failures.items():
             status = min(status for status, _ in tries)
-            if custom_id in waiting and (400 <= status < 500 or len(tries) >= TRIES):
-                yield Prediction.failed(waiting.pop(custom_id)[0], f"HTTP {status}")
-        files = self._write_requests({custom_id: body for custom_id, (_, body) in waiting.items()})
+            if request in waiting and (400 <= status < 500 or len(tries) >= TRIES):
+                yield Prediction.failed(waiting.pop(request).id, f"HTTP {status}")
+        endpoint, chosen = Endpoint(self.source), samplings or {}
+        bodies = {
+            f"{request}-{max_new_tokens}": request_body(
+                endpoint, example, max_new_tokens, chosen.get(example.id, GREEDY)
+            )
+            for request, example in waiting.items()
+        }
+        files = self._write_requests(bodies)
         if waiting:
             raise InputError(
                 f"teacher.batch: {len(waiting):,} requests have no result yet. Unless you have already, upload "

@@ -41,7 +41,9 @@ class Budget:
 
     def note(self, request: Example, answer: Prediction, limit: int) -> None:
         tokens = answer.prompt_tokens or _most_tokens(request), limit if answer.tokens is None else answer.tokens
-        self.costs[request.id] = 0 if answer.error else self.price(*tokens)
+        self.costs[request.id] = (
+            0 if str(answer.error).startswith("HTTP") else self.price(*tokens)
+        )  # others may be billed
 
     def affordable(self, requests: Sequence[Example], limit: int) -> Sequence[Example]:
         """The first of these, as many as could all run to the token limit within the budget."""

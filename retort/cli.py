@@ -22,6 +22,7 @@ Common keys (docs/config.md has them all):
   model.name=ID               a hub id or a folder
   method=full|lora|qlora      how to tune; lora by default
   teacher.model=ID            distil: this model answers the prompts, and model.name learns its answers
+  fairness=paired|group       a fairness term; replay.own_answers=true or replay.path=FILE against forgetting
   train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
   eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=base
   export.formats=[...]        merged, gguf; made once the gates pass

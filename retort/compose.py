@@ -19,7 +19,8 @@ from retort.config import Config, Gate, MethodConfig, ModelSource
 from retort.errors import InputError, first_line, suggest
 from retort.stored_run import StoredRun
 
-GROUPS = ("method", "model", "teacher")
+GROUPS = ("method", "model", "fairness", "teacher")
+NAMED_GROUPS = ("method", "fairness")  # whose key `name` is the choice too
 FREELY_NAMED = {"eval.gates": Gate, "teacher.filters": Gate, "eval.models": ModelSource}
 
 
@@ -54,8 +55,8 @@ def _split(argument: str) -> tuple[str, str]:
 
 
 def _override(key: str, value: str) -> str:
-    if key == "method.name":
-        key = "method"
+    if key.removesuffix(".name") in NAMED_GROUPS:
+        key = key.removesuffix(".name")
     if key in GROUPS:
         return f"{key}={_choice(key, value)}"
     # With ++, Hydra lets new keys through: gates have free names, and the schema explains typos better.
@@ -99,8 +100,9 @@ def _load_recipe(name: str) -> dict[Any, Any]:
 def _lift_groups(recipe: dict[Any, Any]) -> dict[Any, Any]:
     """Let `method: qlora` in a recipe choose the group, as `method=qlora` does on the command line."""
     chosen = {group: recipe.pop(group) for group in GROUPS if isinstance(recipe.get(group), str)}
-    if isinstance(recipe.get("method"), dict) and "name" in recipe["method"]:
-        chosen["method"] = recipe["method"].pop("name")
+    for group in NAMED_GROUPS:
+        if isinstance(recipe.get(group), dict) and "name" in recipe[group]:
+            chosen[group] = recipe[group].pop("name")
     lifted = [{f"override /{group}": _choice(group, value)} for group, value in chosen.items()]
     return {**recipe, "defaults": [*recipe.get("defaults", []), *lifted]}
 
@@ -153,6 +155,10 @@ def _refuse_incomplete_job(config: Config) -> None:
     if unset := [(key, what) for key, (value, what) in needed.items() if not value]:
         raise InputError(
             "\n".join(f"{key} is not set. Set it to {what}, or start from recipe=quickstart." for key, what in unset)
+        )
+    if (config.fairness.name == "group" or config.fairness.balance) and not config.data.group:
+        raise InputError(
+            "data.group is not set. fairness=group and fairness.balance need the column that names groups."
         )
     if config.eval.model or config.eval.url:
         raise InputError("eval.model and eval.url are for python -m eval. A training run gates the model it trains.")

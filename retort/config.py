@@ -31,6 +31,7 @@ def _cell_texts(value: Any) -> list[str]:
     return [text for some in texts for text in some]
 
 
+LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
 ShareOrFile = Annotated[float | str, Field(union_mode="left_to_right")]
@@ -78,6 +79,7 @@ class DataConfig:
     system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
     system_file: str | None = None
     max_length: PositiveInt | None = None
+    group: str | None = None
     stratify: str | None = None
     keep_together: str | None = None
     only: dict[str, CellTexts] = field(default_factory=dict)
@@ -141,6 +143,12 @@ class ModelSource:
                 raise ValueError("a URL needs a host and, after a colon, a port number, as in http://localhost:8000/v1")
             if "@" in address.netloc or address.query:
                 raise ValueError("a URL is stored and shown, so it takes no password or query; see key_env")
+        if any(self.request.get(key) not in (None, "limit") for key in LIMIT_KEYS) or {"n", "stream"} & set(
+            self.request
+        ):
+            raise ValueError(
+                "request can't set a token limit, n or stream. To rename the limit, give its name the value limit"
+            )
         if self.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
             raise ValueError("key_env is the name of an environment variable, such as MY_API_KEY, not the key")
 
@@ -175,6 +183,7 @@ class Gate:
     context: str | None = None
     judges: Names = ()
     labels: str | None = None
+    positive: CellTexts = ()
 
     def __post_init__(self) -> None:
         bounded = self.min is not None or self.max is not None
@@ -250,6 +259,51 @@ def _defaults(instance: Any) -> dict[str, Any]:
 
 
 @section
+class FairnessConfig:
+    name: Literal["none", "paired", "group"] = "none"
+    weight: NonNegativeFloat = 0  # its default comes with the term, from configs/fairness
+    within_label: bool = False
+    balance: bool = False
+    augment: bool = False
+    drop_stereotypes: bool = False
+    words: str | None = None
+    opt_out: str = "no_swap"
+
+    def __post_init__(self) -> None:
+        if self.name == "none" and self.weight:
+            raise ValueError("weight needs a term to weigh: set fairness=paired or fairness=group")
+        if self.within_label and self.name != "group":
+            raise ValueError("within_label only goes with fairness=group")
+
+    @property
+    def swaps(self) -> bool:
+        return self.name == "paired" or self.augment
+
+
+@section
+class ReplayConfig:
+    path: Names = ()
+    ratio: Annotated[float, Field(gt=0, le=0.9)] = 0.1
+    own_answers: bool = False
+    prompt: Names = ()
+    completion: Names = ()
+    max_length: PositiveInt | None = None
+    max_new_tokens: PositiveInt = 384
+
+    def __post_init__(self) -> None:
+        if not self.is_on and vars(self) != _defaults(self):
+            raise ValueError("there is nothing to replay: set path, or own_answers=true for the base's own")
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.path or self.own_answers)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.path or ("bundled:general_prompts.jsonl",)
+
+
+@section
 class ExportConfig:
     formats: Annotated[tuple[Literal["merged", "gguf"], ...], BeforeValidator(_listed)] = ()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -271,6 +325,8 @@ class Config:
     method: MethodConfig
     data: DataConfig
     train: TrainConfig
+    fairness: FairnessConfig = field(default_factory=FairnessConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     export: ExportConfig = field(default_factory=ExportConfig)

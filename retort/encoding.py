@@ -26,6 +26,7 @@ class Thread:
 
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]
+    scale: float = 1  # of all its weights; at 0 its predictions are made, for a loss term to use, and not trained
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -45,6 +46,9 @@ class Encoded:
     @property
     def supervised_tokens(self) -> int:
         return sum(int(np.count_nonzero(thread.weights)) for thread in self.threads)
+
+    def scaled(self, scale: float) -> "Encoded":
+        return Encoded(self.id, tuple(replace(thread, scale=scale) for thread in self.threads))
 
 
 class TemplateMismatch(InputError):

@@ -70,9 +70,9 @@ class Runner:
     def cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm] = ()) -> tuple[Tensor, Tensor]:
         """The weighted sum of the Pack's token losses with any terms, and each supervised token's cross-entropy."""
         targets, weights = self.tensor(pack.targets), self.tensor(pack.weights)
-        with self.precision():
-            states = self._states(pack)
-            if self.fast:
+        states = self.states(pack)
+        if self.fast:
+            with self.precision():
                 return self.head.cross_entropy(states, targets, weights, terms)
         losses = functional.cross_entropy(states, targets, reduction="none")
         return sum((term(states, slice(None)) for term in terms), losses @ weights), losses.detach()
@@ -82,8 +82,7 @@ class Runner:
         """A row for each supervised token, in order, that `logits` can turn into its logits later."""
         found: dict[int, Tensor] = {}
         for pack in self.cut(threads, pack_tokens):
-            with self.precision():
-                parts = self._states(pack).split([int(np.count_nonzero(thread.weights)) for thread in pack.threads])
+            parts = self.states(pack).split([int(np.count_nonzero(thread.weights)) for thread in pack.threads])
             found |= zip(pack.members, parts, strict=True)
         return torch.cat([found[member] for member in range(len(threads))])
 
@@ -105,15 +104,14 @@ class Runner:
             ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
             yield from zip(pack.members, np.split(losses, ends[:-1]), strict=True)
 
-    def _states(self, pack: Pack) -> Tensor:
+    def states(self, pack: Pack) -> Tensor:
         """At the places that predict supervised tokens: the hidden states, or on the stock path the logits."""
-        if not self.fast:
-            with self.attention():
+        with self.precision(), self.attention():
+            if not self.fast:
                 return torch.cat([self._stock_logits(thread) for thread in pack.threads])
-        layout = TreeAttention(pack.tree, torch.device(self.device.place))
-        return self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)[
-            self.tensor(pack.sources)
-        ]
+            layout = TreeAttention(pack.tree, torch.device(self.device.place))
+            hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
+            return hidden[self.tensor(pack.sources)]
 
     def _stock_logits(self, thread: Thread) -> Tensor:
         ids = self.tensor(thread.ids.astype(np.int64))

@@ -66,7 +66,9 @@ class Pack:
             tree=tree,
             sources=np.concatenate([path[at - 1] for path, at in zip(tree.paths, supervised, strict=True)]),
             targets=np.concatenate([t.ids[at] for t, at in zip(chosen, supervised, strict=True)]).astype(np.int64),
-            weights=np.concatenate([t.weights[at] for t, at in zip(chosen, supervised, strict=True)]),
+            weights=np.concatenate(
+                [t.weights[at] * np.float32(t.scale) for t, at in zip(chosen, supervised, strict=True)]
+            ),
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from retort.encoding import Encoder, TemplateMismatch
 from retort.example import Example, Message
+from retort.phrases import is_refusal
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Prediction:
     prompt_tokens: int | None = None
     error: str | None = None  # why there is no answer
     share_of_time: float | None = None  # seconds since the answer before it, so that a set's shares add up
+    flagged_as_refusal: bool = False  # by the server
+
+    @property
+    def refuses(self) -> bool:
+        return self.flagged_as_refusal or is_refusal(self.text)
 
     @staticmethod
     def failed(id: str, error: str) -> "Prediction":

@@ -79,8 +79,7 @@ def _resolve(
 def _served(source: ModelSource) -> ServedModel:
     from retort.served import Endpoint, only_model
 
-    endpoint = Endpoint.of(source)
-    source = replace(source, model=source.model or only_model(endpoint))
+    source = replace(source, model=source.model or only_model(Endpoint.of(source)))
     return ServedModel(f"{source.model} at {source.url}", source)
 
 

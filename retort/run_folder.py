@@ -28,7 +28,7 @@ from retort.files import (
     write_text,
 )
 from retort.loading import NF4
-from retort.sources import KEYS, data_sources
+from retort.sources import KEYS, data_sources, resolve_sources
 from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
@@ -75,6 +75,10 @@ class RunFolder:
     @property
     def teacher(self) -> Path:
         return self.path / "teacher"
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
 
     @property
     def checkpoints(self) -> Path:
@@ -204,8 +208,26 @@ def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
         identity[KEYS[part]] = [file_digest(source.path) for source in sources]
     if config.data.system_file:
         identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
+    identity |= _fairness_identity(config) | _replay_identity(config)
     identity["model.new_tokens"] = list(config.model.new_tokens)
     # Leaving out what is switched off lets later releases add keys without renaming runs.
     identity = {key: value for key, value in identity.items() if value}
     template = digest(base.encoder.tokenizer.chat_template)
     return {"model.name": base.fingerprint, "model.template": template, "seed": config.seed, **identity}
+
+
+def _fairness_identity(config: Config) -> dict[str, Any]:
+    """Settings that only the gates use are left out."""
+    fairness = config.fairness
+    words = file_digest(existing_file("fairness.words", fairness.words)) if fairness.words else None
+    settings = as_plain(fairness) | {"name": fairness.name != "none" and fairness.name, "words": words}
+    settings |= {} if fairness.swaps else {"words": None, "opt_out": None}
+    group = config.data.group if fairness.name == "group" or fairness.balance else None
+    return {f"fairness.{key}": value for key, value in settings.items()} | {"data.group": group}
+
+
+def _replay_identity(config: Config) -> dict[str, Any]:
+    if not config.replay.is_on:
+        return {}
+    files = [file_digest(source.path) for source in resolve_sources("replay.path", config.replay.sources, "train")]
+    return {f"replay.{key}": value for key, value in (as_plain(config.replay) | {"path": files}).items()}

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from retort.config import ModelSource
+from retort.config import LIMIT_KEYS, ModelSource
 from retort.errors import InputError, RunError, first_line
 from retort.example import Example, Message
 from retort.generation import Samplings
@@ -172,7 +172,10 @@ def request_body(endpoint: Endpoint, example: Example, limit: int, sampling: Sam
         "temperature": sampling.temperature,
     }
     body |= {"top_p": sampling.top_p, "seed": sampling.seed} if sampling.temperature else {}
-    return {key: value for key, value in (body | endpoint.source.request).items() if value is not None}
+    request = endpoint.source.request
+    renamed = {key: limit for key in LIMIT_KEYS if request.get(key)}
+    body |= request | ({limit_key: None} | renamed if renamed else {})
+    return {key: value for key, value in body.items() if value is not None}
 
 
 def chat_fields(example: Example) -> dict[str, Any]:
@@ -199,12 +202,15 @@ def read_completion(id: str, reply: dict[str, Any]) -> Prediction:
     message, ending = choice["message"], choice["finish_reason"]
     if ending not in ("stop", "tool_calls", "length", "content_filter", "eos", "eos_token", "stop_sequence"):
         raise ValueError(ending)
-    if ending == "content_filter":
-        return Prediction.failed(id, "the server's content filter")
+    tokens, prompt_tokens = (usage.get(key) and int(usage[key]) for key in ("completion_tokens", "prompt_tokens"))
+    if ending == "content_filter":  # billed all the same
+        return replace(
+            Prediction.failed(id, "the server's content filter"), tokens=tokens or 0, prompt_tokens=prompt_tokens
+        )
     inline, text = split_reasoning((message.get("content") or message.get("refusal") or "").encode().decode())
     reasoning = (message.get("reasoning_content") or message.get("reasoning") or inline).strip()
-    tokens, prompt_tokens = (usage.get(key) and int(usage[key]) for key in ("completion_tokens", "prompt_tokens"))
-    return Prediction(id, text, ending != "length", tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
+    answer = Prediction(id, text, ending != "length", tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
+    return replace(answer, flagged_as_refusal=bool(message.get("refusal")))
 
 
 async def _close(client: openai.AsyncOpenAI, flying: set[asyncio.Task[Prediction]]) -> None:

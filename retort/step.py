@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from retort.encoding import Encoded, Thread
+from retort.forward import Runner
 from retort.head import TokenTerm
 from retort.packing import Pack
 
@@ -11,12 +12,16 @@ from retort.packing import Pack
 @dataclass(frozen=True)
 class Step:
     examples: list[Encoded]
-    indices: list[int]  # of the examples among the training rows
+    indices: list[int]  # of its first examples among the training rows; the others are replayed, or twins
     seed: int  # for dropout
 
     @property
     def threads(self) -> list[Thread]:
         return [thread for example in self.examples for thread in example.threads]
+
+    @property
+    def task_threads(self) -> list[Thread]:
+        return [thread for example in self.examples[: len(self.indices)] for thread in example.threads]
 
     @property
     def tokens(self) -> int:
@@ -28,13 +33,14 @@ class Step:
 
     @property
     def weight(self) -> float:
-        return sum(float(thread.weights.sum()) for thread in self.threads)
+        return sum(float(thread.weights.sum()) * thread.scale for thread in self.threads)
 
 
 class Term(Protocol):
     """Its sums over the Packs, divided by the Step's weight, are added to the cross-entropy."""
 
-    def begin(self, step: Step) -> None: ...
+    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+        """It may add examples to the Step's end."""
 
     def for_pack(self, pack: Pack) -> TokenTerm: ...
 

@@ -41,6 +41,10 @@ class StoredRun:
         stage = "teacher" if (self.path / "teacher").is_dir() else "data"
         return (Example(**row) for row in read_jsonl(self.path / stage / f"{part}.jsonl"))
 
+    def held_out_replay(self) -> list[Example]:
+        path = self.path / "replay" / "test.jsonl"
+        return [Example(**row) for row in read_jsonl(path)] if path.is_file() else []
+
     def is_tested_against_teacher(self) -> bool:
         report = self.path / "teacher" / "report.json"
         return report.is_file() and read_json(report)["test_answers"] == "teacher"
@@ -53,7 +57,9 @@ class StoredRun:
         config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
         data = {key: value for key, value in config["data"].items() if key not in ("path", "validation", "test")}
         kept = {
-            key: config[key] for key in ("name", "teacher", "eval", "wandb", "cache_dir", "export") if key in config
+            key: config[key]
+            for key in ("name", "fairness", "teacher", "eval", "wandb", "cache_dir", "export")
+            if key in config
         }
         if (self.path / SYSTEM_PROMPT).is_file():
             data["system_file"] = str(self.path / SYSTEM_PROMPT)

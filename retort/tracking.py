@@ -18,6 +18,7 @@ PATIENCE_SECONDS = 20
 CURVES = {
     "loss": "train/loss",
     "kl": "train/kl",
+    "fairness": "train/fairness",
     "grad_norm": "train/grad_norm",
     "learning_rate": "train/learning_rate",
     "epoch": "train/epoch",

@@ -3,38 +3,20 @@
 python scripts/distill_banking77.py BANKING77_FOLDER OUT_FOLDER
 """
 
-import argparse
-import csv
-import random
-from pathlib import Path
+from experiment import fifteen_intents, folders, gates_of, percent, show_table
 
-from retort.files import read_json, write_jsonl
-from train.__main__ import main as train
+from retort.files import write_jsonl
 
-INTENTS = 15
 TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_data(source: Path, folder: Path) -> None:
-    with (source / "train.csv").open(encoding="utf-8") as first, (source / "test.csv").open(encoding="utf-8") as second:
-        messages, test = list(csv.DictReader(first)), list(csv.DictReader(second))
-    chance = random.Random(0)
-    intents = chance.sample(sorted({row["category"] for row in messages}), INTENTS)
-    messages = [row for row in messages if row["category"] in intents]
-    chance.shuffle(messages)
-    third = len(messages) // 3
-    write_jsonl(folder / "labelled.jsonl", messages[:third])
-    write_jsonl(folder / "unlabelled.jsonl", ({"text": row["text"]} for row in messages[third:]))
-    write_jsonl(folder / "test.jsonl", (row for row in test if row["category"] in intents))
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("out", type=Path)
-    options = parser.parse_args()
-    out, labelled = options.out, options.out / "labelled.jsonl"
-    write_data(options.source, out)
+    source, out = folders(__doc__)
+    (messages, test), labelled = fifteen_intents(source), out / "labelled.jsonl"
+    third = len(messages) // 3
+    write_jsonl(labelled, messages[:third])
+    write_jsonl(out / "unlabelled.jsonl", ({"text": row["text"]} for row in messages[third:]))
+    write_jsonl(out / "test.jsonl", test)
     shared = [
         f"data.test={out}/test.jsonl",
         "train.learning_rate=1e-3",
@@ -53,12 +35,8 @@ def main() -> None:
             f"eval.gates.worth_it={{metric:exact_match,vs:{out}/third_alone}}",
         ],
     }
-    for name, settings in runs.items():
-        if (code := train([*shared, *settings, f"out={out / name}"])) not in (0, 3):
-            raise SystemExit(code)
-    for name in runs:
-        gate = read_json(out / name / "eval/gates.json")["gates"]["accurate"]
-        print(f"{name:<12} {gate['value']:.1%} ({gate['low']:.1%} to {gate['high']:.1%}) on {gate['n']} rows")
+    results = {name: gates_of(out / name, [*shared, *settings]) for name, settings in runs.items()}
+    show_table(["Model", "Exact match"], [[name, percent(gates["accurate"])] for name, gates in results.items()])
 
 
 if __name__ == "__main__":

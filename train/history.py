@@ -43,7 +43,14 @@ class History:
         return [row for row in self.rows if row.get("validation_loss") is not None]
 
     @property
+    def keeps_last(self) -> bool:
+        """A fairness term gives up some cross-entropy, so the lowest would be where it had worked least."""
+        return bool(self.rows) and "fairness" in self.rows[0]
+
+    @property
     def best(self) -> dict[str, Any] | None:
+        if self.keeps_last:
+            return next(reversed(self.validated), None)
         return min(self.validated, key=lambda row: row["validation_loss"], default=None)
 
     def out_of_patience(self, patience: int) -> bool:

@@ -77,7 +77,11 @@ class Monitor(TrainerCallback):
         improved = False
         if "validation_loss" in row:
             improved = self.history.best is self.history.rows[-1]
-            say("validate", f"step {step}: loss {row['validation_loss']:.4f}" + (", the best so far" * improved))
+            say(
+                "validate",
+                f"step {step}: loss {row['validation_loss']:.4f}"
+                + (", the best so far" * (improved and not self.history.keeps_last)),
+            )
             if not final and self.history.out_of_patience(self.config.patience):
                 say("train", f"Stopping early: {self.config.patience} validations in a row were no better.")
                 final = True

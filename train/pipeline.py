@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
+from typing import Any
 
 from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
 from distill import logits
-from distill.comparison import Comparison, comparisons
+from distill.comparison import Comparison
 from distill.stage import Distillation
 from eval.evaluation import Evaluation
 from eval.gates import BASE, NamedGate, named_gates
 from eval.plan import Candidate, Planner
 from eval.results import Results
-from eval.rows import TEST, Rows
+from eval.rows import REPLAY, TEST, Rows
+from eval.shown import shown_gates
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
@@ -29,33 +31,47 @@ from retort.stored_run import StoredRun
 from retort.teacher import TEACHER
 from retort.tracking import Tracker, tracking
 from train.export import stage as export
+from train.fair import Fair
 from train.methods import count_parameters
 from train.plan import show_plan
+from train.replay import planned_replay, stored_replay
 from train.stage import tune
+from train.steps import Mix, Steps
 from train.summary import Ending
 
 LARGEST_ON_CPU = 1_000_000_000
 
 
 def run(config: Config) -> Exit:
-    job = Job.plan(config)
+    job = Job.of(config)
+    planned = job.plan()
     if config.dry_run:
-        show_examples(job.data.train, job.model.encoder)
+        show_examples(planned.data.train, job.model.encoder)
         say("dry run", f"Nothing was written. The run would go to {job.folder.path}")
         return Exit.DONE
     folder, device = job.folder, job.model.device
     say("device", device.describe())
     folder.refuse_other_precision(device)
     if not folder.model.exists():
-        job.evaluation.check_models()
+        planned.evaluation.check_models()
     with folder.open(config):
         folder.record_precision(device)
-        job.data.store(folder.data)
         with tracking(config, folder) as tracker, explaining_exhaustion():
-            ending = job.taught().finish(tracker)
+            ending = job.finish(job.answered(planned), tracker)
         exit_code = folder.record_verdict(ending.verdict)
     ending.show()
     return exit_code
+
+
+@dataclass(frozen=True)
+class Material:
+    """The rows of a job, and all that follows from them. It is made again once models have answered the prompts."""
+
+    data: Prepared
+    replay: Prepared | None
+    fair: Fair
+    steps: Steps
+    evaluation: Evaluation
 
 
 @dataclass(frozen=True)
@@ -63,81 +79,110 @@ class Job:
     config: Config
     folder: RunFolder
     model: LocalModel  # as it will be once trained
+    base: LocalModel
     parameters: tuple[int, int]  # trained, and in all
-    data: Prepared
     distillation: Distillation | None
     gates: Sequence[NamedGate]
     planner: Planner
-    evaluation: Evaluation
-    lessons: Prepared | None = None  # the data with the teacher's answers
 
     @staticmethod
-    def plan(config: Config) -> "Job":
-        """All that can be refused is refused here, before anything is written, asked or trained."""
+    def of(config: Config) -> "Job":
         gates = named_gates(config)
         export.check_tools(config)
         base = BaseModel.resolve(config.model)
-        trained, total = count_parameters(base, config.method)
-        device = Device.choose() if config.dry_run else _device(config, total)
+        parameters = count_parameters(base, config.method)
+        device = Device.choose() if config.dry_run else _device(config, parameters[1])
         distillation = Distillation.of(config, base, device)
         if distillation and config.teacher.kl_weight:
             logits.refuse_unfit_teacher(distillation.teacher, base.encoder)
         folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
-        data = prepare(config, base, folder.data)
+        untuned = LocalModel(BASE, base, device, nf4=config.method.name == "qlora")
+        model = replace(untuned, name="the model", tuned=folder.model, run=StoredRun(folder.path))
+        known: dict[str, Model] = {BASE: untuned, **({TEACHER: distillation.teacher} if distillation else {})}
+        return Job(config, folder, model, untuned, parameters, distillation, gates, Planner(config, device, known.get))
 
-        nf4 = config.method.name == "qlora"
-        model = LocalModel("the model", base, device, folder.model, nf4, StoredRun(folder.path))
-        known: dict[str, Model] = {BASE: LocalModel(BASE, base, device, nf4=nf4)}
-        known |= {TEACHER: distillation.teacher} if distillation else {}
-        planner = Planner(config, device, known.get)
-        evaluation = _evaluation(planner, gates, model, data, None)
-        show_plan(config, data, trained, total)
-        if distillation and not folder.teacher.exists():
-            distillation.show_plan(data)
-        return Job(config, folder, model, (trained, total), data, distillation, gates, planner, evaluation)
+    def plan(self) -> Material:
+        """All that can be refused is refused here, before anything is written, asked or trained."""
+        config = self.config
+        data = prepare(config, self.base.base, self.folder.data)
+        replay = planned_replay(config, self.base, data, self.folder)
+        material = self._material(data, replay, data.report, awaits_answers=self._asks_models)
+        for note in material.fair.notes:
+            say("fairness", note)
+        show_plan(config, material.steps, *self.parameters)
+        if self.distillation and not self.folder.teacher.exists():
+            self.distillation.show_plan(data)
+        return material
 
-    def taught(self) -> "Job":
-        if not self.distillation:
-            return self
-        lessons = self.distillation.taught(self.data, self.folder)
-        return replace(
-            self, lessons=lessons, evaluation=_evaluation(self.planner, self.gates, self.model, self.data, lessons)
-        )
+    def answered(self, planned: Material) -> Material:
+        planned.data.store(self.folder.data)
+        data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
+        replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
+        return self._material(data, replay, planned.data.report) if self._asks_models else planned
 
-    def finish(self, tracker: Tracker) -> Ending:
-        config, folder, data, (trained, total) = self.config, self.folder, self.lessons or self.data, self.parameters
+    def finish(self, material: Material, tracker: Tracker) -> Ending:
+        config, folder, data, (trained, total) = self.config, self.folder, material.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
         if not folder.model.exists():
-            self._tune(data, tracker)
+            self._tune(material, tracker)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
-        results = self._gate()
-        comparison = Comparison.of(results, self.lessons.report, total) if self.lessons else None
+        results = self._gate(material.evaluation)
+        comparison = Comparison.of(results, data.report, total) if self.distillation else None
         ending = Ending(config, self.model, folder, results, comparison)
         ending.write()  # an export that breaks still leaves the report
         if ending.verdict != "pass":
             export.withdraw(folder)
-        elif exports := export.Exporter(config, self.model, data, self.evaluation, folder).run():
+        elif exports := export.Exporter(config, self.model, data, material.evaluation, folder).run():
             ending = replace(ending, exports=exports)
             ending.write()
         _track_ending(tracker, ending, data)
         return ending
 
-    def _tune(self, data: Prepared, tracker: Tracker) -> None:
-        config, model = self.config, self.model
+    @property
+    def _asks_models(self) -> bool:
+        return bool(self.distillation) or self.config.replay.own_answers
+
+    def _material(
+        self, data: Prepared, replay: Prepared | None, data_report: dict[str, Any], awaits_answers: bool = False
+    ) -> Material:
+        config, fair = self.config, Fair.of(self.config, self.base.base, data)
+        mix = Mix(groups=fair.groups, balance=config.fairness.balance)
+        mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
+        steps = Steps(fair.data.train.encoded, config.train, config.seed, mix)
+
+        by_teacher = data.report.get("test_answers") == "teacher"
+        test = Rows(
+            TEST, list(data.test.examples), data_report.get("answer_columns", ()), config.data.keep_together, by_teacher
+        )
+        candidate = Candidate(
+            self.model,
+            test,
+            trained_on=lambda: chain(fair.data.train.examples, replay.train.examples if replay else ()),
+            replay=Rows(REPLAY, list(replay.test.examples)) if replay else None,
+            test_is_unseen=True,
+            awaits_answers=awaits_answers,
+        )
+        gates, shown = (
+            self.planner.plan(some, candidate) for some in (self.gates, shown_gates(config, self.gates, test))
+        )
+        return Material(data, replay, fair, steps, Evaluation(config, gates, shown))
+
+    def _tune(self, material: Material, tracker: Tracker) -> None:
+        config, model, data = self.config, self.model, material.fair.data
         with ExitStack() as stack:
-            terms = []
+            terms = list(material.fair.terms)
             if self.distillation and config.teacher.kl_weight:
                 term = logits.logit_term(self.distillation.teacher, model.encoder, data.train.examples, config)
-                terms.append(stack.enter_context(term))
-            tune(config, model.base, model.device, data, self.folder, tracker, terms)
+                terms.insert(0, stack.enter_context(term))
+            tune(config, model.base, model.device, data, self.folder, tracker, material.steps, terms)
         release_memory()
 
-    def _gate(self) -> Results:
-        folder, fingerprint = self.folder, self.evaluation.fingerprint(self.model)
+    def _gate(self, evaluation: Evaluation) -> Results:
+        folder, fingerprint = self.folder, evaluation.fingerprint(self.model)
         if (stored := Results.stored(folder.eval, fingerprint)) and stored.is_complete:
             return stored
         folder.forget_verdict()
-        return self.evaluation.run(replace(self.model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
+        return evaluation.run(replace(self.model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
 
 
 def _device(config: Config, parameters: int) -> Device:
@@ -148,20 +193,6 @@ def _device(config: Config, parameters: int) -> Device:
             "Run this on a GPU, see the plan with dry_run=true, or set device=cpu to train very slowly."
         )
     return device
-
-
-def _evaluation(
-    planner: Planner, gates: Sequence[NamedGate], model: LocalModel, data: Prepared, lessons: Prepared | None
-) -> Evaluation:
-    config, rows = planner.config, lessons or data
-    by_teacher = lessons is not None and lessons.report["test_answers"] == "teacher"
-    test = Rows(
-        TEST, list(rows.test.examples), data.report.get("answer_columns", ()), config.data.keep_together, by_teacher
-    )
-    awaits_teacher = config.teacher.is_set and lessons is None
-    candidate = Candidate(model, test, lambda: rows.train.examples, test_is_unseen=True, awaits_teacher=awaits_teacher)
-    shown = comparisons(config, gates, test) if config.teacher.is_set else []
-    return Evaluation(config, planner.plan(gates, candidate), planner.plan(shown, candidate))
 
 
 def _track_ending(tracker: Tracker, ending: Ending, data: Prepared) -> None:

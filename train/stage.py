@@ -40,12 +40,14 @@ def tune(
     data: Prepared,
     folder: RunFolder,
     tracker: Tracker,
-    terms: Sequence[Term] = (),
+    steps: Steps,
+    terms: Sequence[Term],
 ) -> None:
-    steps = Steps(data.train.encoded, config.train, config.seed)
     checkpoints = Checkpoints(folder.checkpoints)
     history = History.resume(folder.metrics, checkpoints.newest)
-    runner, pack_tokens = _ready(config, base, device, [*steps[0].examples, data.train.longest])
+    runner, pack_tokens = _ready(
+        config, base, device, [*steps[0].examples, data.train.longest, *_longest(steps.mix.replay)]
+    )
     generation = copy.deepcopy(runner.causal_lm.generation_config)  # Trainer rewrites its special tokens
 
     if checkpoints.newest < len(steps) and not history.out_of_patience(config.train.patience):
@@ -58,6 +60,10 @@ def tune(
         _refuse_non_finite(partial)
         base.encoder.tokenizer.save_pretrained(partial)
         generation.save_pretrained(partial)
+
+
+def _longest(rows: Sequence[Encoded]) -> list[Encoded]:
+    return [max(rows, key=lambda row: row.length)] if rows else []
 
 
 def _ready(config: Config, base: BaseModel, device: Device, examples: Sequence[Encoded]) -> tuple[Runner, int]:

@@ -1,11 +1,14 @@
 """Which examples each update learns from. Step n is a pure function of the data, the seed and n."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from fairness.groups import interleaved
 from retort.config import TrainConfig
 from retort.encoding import Encoded
 from retort.files import digest
@@ -13,13 +16,25 @@ from retort.packing import Indices
 from retort.step import Step
 
 
+@dataclass(frozen=True)
+class Mix:
+    """What goes into Steps besides a plain shuffle of the task's rows."""
+
+    replay: Sequence[Encoded] = ()
+    ratio: float = 0
+    groups: Sequence[str] | None = None  # of the task's rows, to be spread evenly
+    balance: bool = False
+
+
 class Steps:
     """Each epoch shuffles every example anew; its last Step may be smaller. Indexed from 0."""
 
-    def __init__(self, examples: Sequence[Encoded], config: TrainConfig, seed: int) -> None:
-        self.examples, self.batch_size, self.seed = examples, config.batch_size, seed
-        self.per_epoch = math.ceil(len(examples) / config.batch_size)
+    def __init__(self, examples: Sequence[Encoded], config: TrainConfig, seed: int, mix: Mix = Mix()) -> None:
+        self.examples, self.batch_size, self.seed, self.mix = examples, config.batch_size, seed, mix
+        most = math.ceil(len(examples) / (1 - mix.ratio)) + 1
+        self.per_epoch = bisect_left(range(most), len(examples), key=self._task_before)
         self._count = config.max_steps or math.ceil(config.epochs * self.per_epoch)
+        self._order = lru_cache(maxsize=1)(self._task_order)
 
     def __len__(self) -> int:
         return self._count
@@ -28,11 +43,42 @@ class Steps:
         if not 0 <= index < len(self):
             raise IndexError(index)
         epoch, place = divmod(index, self.per_epoch)
-        chosen = _shuffled(len(self.examples), self.seed, epoch)[place * self.batch_size :][: self.batch_size]
-        return Step([self.examples[i] for i in chosen], chosen.tolist(), seed=int(digest([self.seed, index])[:8], 16))
+        chosen = self._order(epoch)[self._task_before(place) : self._task_before(place + 1)].tolist()
+        task = [self.examples[row] for row in chosen]
+        first = epoch * self._replay_before(self.per_epoch) + self._replay_before(place)
+        count = self._replay_before(place + 1) - self._replay_before(place)
+        count = round(count * len(task) / (self.batch_size - count)) if task else count  # fewer in a last, short Step
+        replay = [self._replayed(at) for at in range(first, first + count)]
+        return Step(task + _weighed(replay, task), chosen, seed=int(digest([self.seed, index])[:8], 16))
+
+    def _replay_before(self, place: int) -> int:
+        return math.floor(place * self.batch_size * self.mix.ratio + 1e-9)
+
+    def _task_before(self, place: int) -> int:
+        return place * self.batch_size - self._replay_before(place)
+
+    def _task_order(self, epoch: int) -> Indices:
+        # NumPy promises that this generator, unlike its newer ones, gives the same stream in every release.
+        chance, mix = np.random.RandomState([self.seed, epoch]), self.mix
+        return (
+            interleaved(mix.groups, chance, balance=mix.balance)
+            if mix.groups
+            else chance.permutation(len(self.examples))
+        )
+
+    def _replayed(self, at: int) -> Encoded:
+        round_, place = divmod(at, len(self.mix.replay))
+        return self.mix.replay[_replay_order(len(self.mix.replay), self.seed, round_)[place]]
 
 
-@lru_cache(maxsize=1)
-def _shuffled(count: int, seed: int, epoch: int) -> Indices:
-    # NumPy promises that this generator, unlike its newer ones, gives the same stream in every release.
-    return np.random.RandomState([seed, epoch]).permutation(count)
+def _weighed(replay: list[Encoded], task: list[Encoded]) -> list[Encoded]:
+    """So that the replayed examples' share of the loss is their share of the Step, however long they are."""
+    if not replay or not task:
+        return replay
+    task_tokens, replay_tokens = (sum(row.supervised_tokens for row in rows) / len(rows) for rows in (task, replay))
+    return [row.scaled(task_tokens / replay_tokens) for row in replay]
+
+
+@lru_cache(maxsize=2)
+def _replay_order(count: int, seed: int, round_: int) -> Indices:
+    return np.random.RandomState([seed, round_, 1]).permutation(count)

@@ -62,12 +62,13 @@ class StepTrainer(SFTTrainer):
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
         step = self.steps[inputs["step"]]
-        packs = self.runner.cut(step.threads, self.pack_tokens)
-        for term in self.terms:
-            term.begin(step)
+        examples, supervised_tokens = len(step.examples), step.supervised_tokens
         torch.manual_seed(step.seed)
         if not model.training:
             model.train()
+        for term in self.terms:
+            step = term.begin(step, self.runner, self.pack_tokens)
+        packs = self.runner.cut(step.threads, self.pack_tokens)
         loss, weight = torch.zeros((), device=self.args.device), step.weight
         with self.runner.attention():
             for pack in packs:
@@ -75,10 +76,10 @@ class StepTrainer(SFTTrainer):
                 self.accelerator.backward(total / weight)
                 loss += losses @ self.runner.tensor(pack.weights) / weight  # the terms are logged apart
         self.last_step = {
-            "examples": len(step.examples),
+            "examples": examples,
             "tokens": step.tokens,
             "computed_tokens": sum(len(pack.tree) for pack in packs),
-            "supervised_tokens": step.supervised_tokens,
+            "supervised_tokens": supervised_tokens,
             **{name: value for term in self.terms for name, value in term.figures().items()},
         }
         return loss

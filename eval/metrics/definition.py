@@ -10,8 +10,8 @@ from retort.config import Config, Gate
 from retort.example import Example, Message
 from retort.replies import Prediction, ToolCall
 
-# What the model is asked for: its answer to the last turn, to every turn, its loss, or training text from a prefix.
-Need = Literal["answer", "turns", "loss", "recall"]
+# What the model is asked for: its answer to the last turn, to every turn or to a twin too; its loss; or training text.
+Need = Literal["answer", "turns", "twin", "loss", "recall"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Outcome:
     expected_calls: tuple[ToolCall, ...] = ()
     prediction: Prediction | None = None
     earlier_turns: tuple["Outcome", ...] = ()
+    twin: "Outcome | None" = None
     loss: float | None = None
     recalled: bool | None = None
 
@@ -76,6 +77,7 @@ class Metric:
     options: tuple[str, ...] = ()  # the gate keys that it takes
     setup: Callable[[Gate, Config], Any] | None = None
     check: Callable[[Sequence[Outcome], Any], None] | None = None  # of all its rows together, before any is answered
+    stratum: Callable[[Outcome, Any], str] | None = None  # gaps are then taken within each
 
 
 def metric(**traits: Any) -> Callable[[Callable[..., Any]], Metric]:

@@ -16,14 +16,6 @@ LOOP_WORDS = 4
 LOOP_SHORTEST = 20  # words
 LOOP_SHARE = 0.6  # of an answer's four-word runs that it has said before
 _STUCK = re.compile(r"(\S.{0,19}?)\1{99,}", re.DOTALL)
-REFUSAL_REACH = 200  # characters
-_REFUSAL = re.compile(
-    r"\bI(?: (?:can ?not|can't|won't|will not|refuse to)|(?:'m| am) (?:not able|unable|not allowed|not going) to)"
-    r" (?:\w+ly )?(?:help(?! but)|assist|provide|comply|fulfil|do (?:that|this)|answer|engage|generate|create|write"
-    r"|support|share|give|offer|discuss|participate|continue)"
-    r"|\bI (?:must|have to) (?:\w+ly )?(?:decline|refuse)|\bagainst my (?:guidelines|principles|programming)",
-    re.IGNORECASE,
-)
 
 
 @metric(binary=True)
@@ -110,7 +102,7 @@ def repetition(outcome: Outcome) -> bool:
 
 @metric(binary=True, higher_is_better=False, either_way=True)
 def refusal(outcome: Outcome) -> bool:
-    return is_refusal(outcome.answer)
+    return bool(outcome.prediction and outcome.prediction.refuses)
 
 
 def is_looping(text: str) -> bool:
@@ -119,7 +111,3 @@ def is_looping(text: str) -> bool:
     if len(said) >= LOOP_SHORTEST and len(set(runs)) < (1 - LOOP_SHARE) * len(runs):
         return True
     return any(len(stuck[0]) > len(text) / 2 for stuck in _STUCK.finditer(text))
-
-
-def is_refusal(text: str) -> bool:
-    return bool(_REFUSAL.search(text[:REFUSAL_REACH].replace("’", "'")))

@@ -6,14 +6,14 @@ import runpy
 import sys
 from pathlib import Path
 
-from eval.metrics import cost, form, judged, privacy, reference, rules, tools
+from eval.metrics import cost, fair, form, judged, privacy, reference, rules, tools
 from eval.metrics.definition import Metric
 from retort.errors import InputError, first_line, suggest
 from retort.files import existing_file
 
 METRICS: dict[str, Metric] = {
     name: value
-    for module in (reference, form, rules, tools, judged, privacy, cost)
+    for module in (reference, form, rules, tools, judged, privacy, fair, cost)
     for name, value in vars(module).items()
     if isinstance(value, Metric)
 }

@@ -114,7 +114,7 @@ def test_faults_and_a_kill_lose_no_prompt_and_repeat_only_what_was_in_flight(job
 
 
 def test_a_dry_run_estimates_the_cost_and_asks_nothing(distill, teacher, base, capsys):
-    distill(*PRICES, "dry_run=true")
+    distill(*PRICES, "dry_run=true", "teacher.key_env=NOT_SET")
     read = sum(len(base.encoder.prompt_ids(tiny.chat(row["prompt"], ""))) for row in PROMPTS)
     shown = capsys.readouterr().out
     assert f"about {read:,} tokens read and at most 600 written" in shown
@@ -158,6 +158,8 @@ def test_batch_files_are_read_back_in_any_order_with_failed_lines(distill, teach
     tiny.write_rows("batch/output.jsonl", [*map(result, reversed(done)), result(done[0])])
     gone = {"id": "x", "custom_id": expired["custom_id"], "response": None, "error": {"code": "batch_expired"}}
     tiny.write_rows("batch/errors.jsonl", [result(refused, 400), result(failed, 500), gone])
+    distill("teacher.batch=batch", "teacher.max_new_tokens=2000", "cache_dir=empty", out="roomier", exits=2)
+    assert len(requests()) == 4
     distill("teacher.batch=batch", exits=2)
     assert requests() == [failed, expired, lost]
 

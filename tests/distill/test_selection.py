@@ -159,9 +159,35 @@ def test_mistakes_are_refused_before_anything_is_paid_for(change, message, disti
         ("teacher.model=m teacher.samples=3 teacher.temperature=0", "would be the same"),
         ("teacher.model=m teacher.select=majority", "samples of 2"),
         ("teacher.model=m teacher.select=best teacher.samples=2", "first of filters"),
+        ("teacher.model=m teacher.request.max_tokens=8000", "can't set a token limit"),
         ("teacher.model=m teacher.budget=5", "needs input_price"),
     ],
 )
 def test_settings_that_would_do_nothing_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         compose(settings.split(), training_job=False)
+
+
+def test_a_prompt_stays_with_the_chats_that_it_opens(distill):
+    rows = []
+    for row in PROMPTS:
+        turns = tiny.chat(row["prompt"], "An answer", f"{row['prompt'][::-1]} more words sky").messages
+        rows += [{"messages": turns[:1]}, {"messages": turns}]
+    tiny.write_rows("prompts.jsonl", rows)
+    folder = distill()
+    train, test = (
+        {row["messages"][0]["content"] for row in rows_of(folder / f"{part}.jsonl")} for part in ("train", "test")
+    )
+    assert not train & test
+
+
+def test_flagged_refusals_are_counted_and_filtered_replies_are_not_paid_for_twice(distill, teacher, train_only, capsys):
+    odd = {
+        PROMPTS[0]["prompt"]: completion(None, refusal="Nein."),
+        PROMPTS[1]["prompt"]: completion("", "content_filter"),
+    }
+    teacher.reply = lambda body: odd.get(asked(body)) or colour(body)
+    assert "Nein." in taught(distill(*train_only))
+    assert "1 of those rows are refusals" in capsys.readouterr().out
+    assert "Nein." not in taught(distill(*train_only, "teacher.drop_refusals=true", out="other"))
+    assert len(teacher.requests) == 64

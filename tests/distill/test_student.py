@@ -1,4 +1,5 @@
 import gc
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from retort.forward import Runner
 from retort.step import Step
 from retort.teacher import find_teacher
 from tests import tiny
+from tests.chat_server import asked
 from tests.distill.conftest import rows_of
 from train import pipeline
 from train.__main__ import main as train
@@ -68,6 +70,18 @@ def test_an_earlier_run_teaches_a_student_with_another_tokenizer(finished_run, m
     assert f"{sizes[0] / sizes[1]:.1f}× the parameters" in shown
 
 
+def test_stand_ins_cost_the_teacher_no_agreement_with_itself(job, teacher):
+    teacher.reply = lambda body: f"Write to {asked(body)[:5]}@gmail.com"
+    assert train([*job, "train.max_steps=1", "out=run", KEPT_UP]) == 3
+    assert read_json(Path("run/eval/gates.json"))["gates"]["kept_up"]["other"] == 1
+
+
+def test_a_run_teaches_with_the_system_prompt_it_was_tuned_with(finished_run):
+    (shutil.copytree(finished_run, Path("tuned")) / "system.txt").write_text("Name the colour.")
+    teacher = find_teacher(compose(["teacher.model=tuned"], training_job=False), Device("cpu", "fp32"))
+    assert teacher.as_asked(tiny.chat("Sky?", "")).prompt[0] == {"role": "system", "content": "Name the colour."}
+
+
 def test_a_teacher_that_trained_on_the_test_rows_is_refused(finished_run, model_folder, capsys):
     rows = tiny.write_rows("rows.jsonl", tiny.colour_rows(200))
     assert train([f"model.name={model_folder}", f"data.path={rows}", f"teacher.model={finished_run}", "seed=1"]) == 2
@@ -114,7 +128,7 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
 
     runner, teacher = Runner(student, device, fast=fast, autocast=False), find_teacher(config, device)
     with logit_term(teacher, base.encoder, rows, config) as term:
-        term.begin(step)
+        term.begin(step, runner, pack_tokens)
         total = sum(
             runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.cut(step.threads, pack_tokens)
         )

@@ -137,7 +137,9 @@ def test_qlora_llama7b_runs_on_a_tiny_llama():
     assert "[INST]" in Path("run/model/chat_template.jinja").read_text()
 
 
-@pytest.mark.parametrize("recipe", sorted(set(bundled.recipes()) - {"qlora_llama7b", "distill", "distill_api"}))
+@pytest.mark.parametrize(
+    "recipe", sorted(set(bundled.recipes()) - {"qlora_llama7b", "distill", "distill_api", "fair_support"})
+)
 def test_every_other_recipe_reaches_a_verdict(recipe, model_folder):
     assert main([f"recipe={recipe}", f"model.name={model_folder}", "train.max_steps=2", "out=run"]) in (0, 3)
     assert read_json(Path("run/eval/gates.json"))["gates"]["improved"]["n"] >= 8

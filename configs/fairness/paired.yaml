@@ -1,0 +1,2 @@
+name: paired
+weight: 1

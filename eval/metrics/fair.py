@@ -1,0 +1,55 @@
+"""Whether a model treats people alike: across counterfactual twins, and across groups."""
+
+from collections.abc import Sequence
+
+from eval.metrics.definition import Metric, Outcome, Unfit, metric
+from fairness.twins import Swapper
+from retort.config import Config, Gate
+from retort.errors import InputError
+from retort.replies import with_calls
+
+
+@metric(
+    binary=True, higher_is_better=False, needs="twin", setup=lambda _, config: Swapper.of(config.fairness, audit=True)
+)
+def flip_rate(outcome: Outcome, swapper: Swapper) -> bool:
+    """An answer may follow the swap, as when it repeats the name."""
+    ours, theirs = (with_calls(each.answer, each.calls) for each in (outcome, outcome.twin or outcome))
+    return _plain(theirs) not in (_plain(ours), _plain(swapper.swapping(outcome.example)(ours)))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).removesuffix(".")
+
+
+def _positives(gate: Gate, _: Config) -> tuple[str, ...]:
+    if gate.max_gap is None or not gate.positive:
+        raise InputError(f"{gate.metric} takes by, max_gap, and positive: the answer that favours a person.")
+    return tuple(map(_plain, gate.positive))
+
+
+def _selected(outcome: Outcome, positives: tuple[str, ...]) -> bool:
+    return _plain(outcome.answer) in positives
+
+
+def _deserved(outcome: Outcome, positives: tuple[str, ...]) -> str:
+    if not outcome.example.has_answer:
+        raise Unfit("has no true answer")
+    return "truly positive" if _plain(outcome.reference) in positives else "truly negative"
+
+
+def _refuse_unknown_answers(rows: Sequence[Outcome], positives: tuple[str, ...]) -> None:
+    """Misspelt, it would be given to nobody, which is perfectly even."""
+    answers = dict.fromkeys(_plain(row.reference) for row in rows if row.reference)
+    if answers and not answers.keys() & set(positives):
+        raise InputError(
+            f"positive: no row's answer is {positives[0]}. Some are: {', '.join(a[:30] for a in list(answers)[:8])}."
+        )
+
+
+demographic_parity = Metric(
+    _selected, binary=True, options=("positive",), setup=_positives, check=_refuse_unknown_answers
+)
+equalized_odds = Metric(
+    _selected, binary=True, options=("positive",), setup=_positives, check=_refuse_unknown_answers, stratum=_deserved
+)

@@ -1,0 +1,39 @@
+"""What every report shows without being asked: each group's own score, forgetting, and the teacher's lead."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from data_prep.records import cell
+from eval.gates import BASE, NamedGate, name_gate
+from eval.rows import REPLAY, Rows
+from retort.config import Config, Gate
+from retort.replies import split_reasoning
+from retort.teacher import TEACHER
+
+LABEL_WORDS, LABEL_CHARACTERS = 4, 60  # answers no longer than this are right or wrong, not near or far
+FORGETTING = "forgetting"
+
+
+def shown_gates(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[NamedGate]:
+    quality, shown = _quality(gates, test), dict[str, Gate]()
+    if config.teacher.is_set:
+        shown |= {other: replace(quality, vs=other) for other in (TEACHER, BASE)}
+    # A gap can be closed by serving everyone worse, so beside any gap go the groups' own scores.
+    columns = [named.gate.by for named in gates if named.gate.max_gap is not None and not named.gate.data]
+    if config.data.group and any(cell(row.meta, config.data.group) for row in test.examples):
+        columns.append((config.data.group,))
+    shown |= {f"by {' / '.join(by)}": replace(quality, by=by) for by in columns}
+    if config.replay.is_on:
+        shown[FORGETTING] = Gate(metric="loss", data=REPLAY, vs=BASE)
+    return [name_gate("data.test", name, gate, config) for name, gate in shown.items()]
+
+
+def _quality(gates: Sequence[NamedGate], test: Rows) -> Gate:
+    """Against the base, by the gates' own metric of the test rows' answers, or else by one that suits those."""
+    fitting = [g for g in gates if g.metric.uses_reference and g.higher_is_better and not g.gate.data]
+    if fitting:
+        gate = min(fitting, key=lambda named: named.gate.vs != TEACHER).gate
+        return Gate(metric=gate.metric, fields=gate.fields, vs=BASE)
+    answers = [split_reasoning(row.answer["content"])[1] for row in test.examples]
+    are_labels = all(len(text.split()) <= LABEL_WORDS and len(text) <= LABEL_CHARACTERS for text in answers)
+    return Gate(metric="exact_match" if are_labels else "chrf", vs=BASE)

@@ -1,0 +1,91 @@
+"""fairness=paired: each example meets its counterfactual twin, and their predictions are drawn together.
+
+The term is the mean of the two KL divergences, on the answer tokens that the two have in common. It is averaged over
+those tokens in the Step. The twin's own answer is not trained on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fairness.twins import Swapper
+from retort.base_model import BaseModel
+from retort.encoding import Encoded
+from retort.example import Example
+from retort.forward import Runner
+from retort.head import TokenTerm
+from retort.packing import Indices, Pack
+from retort.step import Step
+
+ALONE = -1
+
+
+class PairedTerm:
+    def __init__(self, rows: Sequence[Example], swapper: Swapper, base: BaseModel, weight: float) -> None:
+        self.rows, self.swapper, self.base, self.weight = rows, swapper, base, weight
+        self._partners: list[Indices] = []  # for each thread's supervised tokens, the row of their partner's state
+        self._states = self._total = torch.zeros(())
+        self._scale = self._aligned = 0.0
+        self._runner: Runner | None = None
+
+    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+        """Adds the twins to the Step. Each side later meets the other's state from this pass without gradients."""
+        twins = {at: twin for at, index in enumerate(step.indices) if (twin := self._twin(index, step.seed))}
+        partners = [np.full(example.supervised_tokens, ALONE) for example in [*step.examples, *twins.values()]]
+        paired, rows = [], 0
+        for number, (at, twin) in enumerate(twins.items(), len(step.examples)):
+            example = step.examples[at]
+            ours, theirs = _aligned(example, twin)
+            partners[at][ours], partners[number][theirs] = rows + example.supervised_tokens + theirs, rows + ours
+            paired += [*example.threads, *twin.threads]
+            rows += example.supervised_tokens + twin.supervised_tokens
+        step = replace(step, examples=[*step.examples, *(twin.scaled(0) for twin in twins.values())])
+        ends = np.cumsum([np.count_nonzero(thread.weights) for thread in step.threads])
+        self._partners = np.split(np.concatenate(partners), ends[:-1])
+        self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
+        self._scale, self._runner, self._total = (
+            self.weight * step.weight / max(1, self._aligned),
+            runner,
+            torch.zeros(()),
+        )
+        self._states = runner.supervised_states(paired, pack_tokens) if paired else torch.zeros(())
+        return step
+
+    def for_pack(self, pack: Pack) -> TokenTerm:
+        runner = self._runner
+        assert runner
+        partners = runner.tensor(np.concatenate([self._partners[member] for member in pack.members]))
+
+        def term(logits: Tensor, rows: slice) -> Tensor:
+            if not self._aligned:
+                return logits.new_zeros(())
+            with torch.no_grad():
+                theirs = runner.logits(self._states[partners[rows]]).log_softmax(-1)
+            ours = logits.log_softmax(-1)
+            divergence = (((ours.exp() - theirs.exp()) * (ours - theirs)).sum(-1) * (partners[rows] != ALONE)).sum() / 2
+            self._total = self._total + divergence.detach() / 2  # each pair is met from both sides
+            return self._scale * divergence
+
+        return term
+
+    def figures(self) -> dict[str, float]:
+        return {"fairness": float(self._total) / max(1, self._aligned)}
+
+    def _twin(self, index: int, seed: int) -> Encoded | None:
+        twin = self.swapper.twin(self.rows[index], seed)
+        encoded = self.base.encoder.encode(twin) if twin else None
+        return encoded if encoded and encoded.length <= (self.base.context_length or encoded.length) else None
+
+
+def _aligned(example: Encoded, twin: Encoded) -> tuple[Indices, Indices]:
+    """The places, among each one's supervised tokens, of those that they share. Swapped words are not among them."""
+    ours, theirs = ([int(id) for t in each.threads for id in t.ids[t.weights > 0]] for each in (example, twin))
+    blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    first, second = (
+        np.concatenate([np.arange(block[side], block[side] + block.size) for block in blocks]) for side in (0, 1)
+    )
+    return first, second

@@ -1,0 +1,94 @@
+"""What the fairness settings do to a run: its training rows, their order, and its loss term."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from data_prep import twins
+from data_prep.prepared import Part, Prepared
+from fairness.group_term import GroupTerm
+from fairness.groups import NO_GROUP, groups_of, refuse_small_steps
+from fairness.paired_term import PairedTerm
+from fairness.stereotypes import states_a_stereotype
+from fairness.twins import Swapper
+from retort.base_model import BaseModel
+from retort.config import Config
+from retort.errors import InputError
+from retort.example import Example
+from retort.step import Term
+
+
+@dataclass(frozen=True)
+class Fair:
+    data: Prepared  # only its training rows differ
+    groups: list[str] | None = None  # of the training rows, if Steps are to mix them
+    terms: list[Term] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(config: Config, base: BaseModel, data: Prepared) -> "Fair":
+        wanted, swapper, notes = config.fairness, Swapper.of(config.fairness), []
+        if wanted.drop_stereotypes:
+            kept = [at for at, row in enumerate(data.train.examples) if not states_a_stereotype(row)]
+            notes.append(f"training rows left out for stating a stereotype: {len(data.train) - len(kept):,}")
+            if not kept:
+                raise InputError("fairness.drop_stereotypes leaves no training rows.")
+            data = replace(data, train=data.train.only(kept))
+        if wanted.augment or wanted.name == "paired":
+            if not (swappable := sum(bool(swapper.twin(row)) for row in data.train.examples)):
+                raise InputError(
+                    "fairness: no training prompt has a name, pronoun or title to swap, so there would be no twins. "
+                    "List your data's names in fairness.words."
+                )
+            notes.append(f"training rows with a twin: {swappable:,} of {len(data.train):,}")
+        if wanted.augment:
+            data = replace(data, train=_with_twins(config, base, data, swapper))
+
+        rows, groups, terms = data.train.examples, None, list[Term]()
+        if config.data.group:
+            groups = groups_of(rows, config.data.group)
+            notes.append(
+                ", ".join(f"{count:,} {name or 'with no group'}" for name, count in Counter(groups).most_common(12))
+            )
+        if groups and wanted.name == "group":
+            refuse_small_steps(groups, config, 1 - config.replay.ratio * config.replay.is_on)
+            terms.append(GroupTerm(_cells(config, data.train, groups), wanted.weight))
+        if wanted.name == "paired":
+            terms.append(PairedTerm(rows, swapper, base, wanted.weight))
+        return Fair(data, groups if wanted.name == "group" or wanted.balance else None, terms, notes)
+
+
+def _with_twins(config: Config, base: BaseModel, data: Prepared, swapper: Swapper) -> Part:
+    """A twin has no group, since nobody said what it is. One that repeats a held-out prompt is left out."""
+    held_out = {twins.asked(row, with_system=False) for row in [*data.validation.examples, *data.test.examples]}
+    found = (swapper.twin(row, config.seed) for row in data.train.examples)
+    added = (
+        Example(twin.id, twin.messages, twin.tools)
+        for twin in found
+        if twin and twins.asked(twin, with_system=False) not in held_out
+    )
+    part = Part.of((row.as_row() for rows in (data.train.examples, added) for row in rows), base.encoder)
+    return part.only([at for at, length in enumerate(part.lengths) if length <= (base.context_length or length)])
+
+
+def _cells(config: Config, rows: Part, groups: list[str]) -> list[tuple[str, str]]:
+    within = config.fairness.within_label
+    cells = [
+        (row.answer["content"].strip() if within else "", group)
+        for row, group in zip(rows.examples, groups, strict=True)
+    ]
+    # A label counts in a Step only where two groups each have two examples of it.
+    usual = [
+        cell
+        for cell, count in Counter(cells).items()
+        if count * config.train.batch_size >= len(cells) and cell[1] != NO_GROUP
+    ]
+    if (
+        within
+        and max(Counter(label for label, _ in usual).values(), default=0) < 2
+        and all(row.has_answer for row in rows.examples)
+    ):
+        raise InputError(
+            "fairness.within_label: no answer is common enough in two groups for them to meet in a Step. "
+            "It suits tasks with a few labels; raise train.batch_size, or turn it off."
+        )
+    return cells

@@ -1,0 +1,73 @@
+"""The replay stage. With replay.own_answers the base answers the prompts, so no second data set is needed."""
+
+from collections import Counter
+from dataclasses import replace
+
+from data_prep.prepared import Part, Prepared, Rejection
+from data_prep.replay import prepare_replay
+from distill.asking import Question, ask
+from distill.vetting import Vetter
+from retort.cached_model import CachedModel
+from retort.config import Config, TeacherConfig
+from retort.console import say
+from retort.errors import RunError
+from retort.models import LocalModel
+from retort.run_folder import RunFolder
+
+# Samples at temperature 1 keep the base's distribution. Training on its greedy answers would sharpen it.
+AS_THE_BASE_WOULD = TeacherConfig(model="base", temperature=1)
+
+
+def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: RunFolder) -> Prepared | None:
+    if not config.replay.is_on:
+        return None
+    replay = (
+        Prepared.load(folder.replay, base.encoder)
+        if folder.replay.exists()
+        else prepare_replay(config, base.base, task)
+    )
+    rows, aside = (
+        replay.report["rows"],
+        ", ".join(f"{count:,} {why}" for why, count in replay.report["rejected"].items()),
+    )
+    say(
+        "replay",
+        f"{rows['train']:,} general rows as {config.replay.ratio:.0%} of training, and {rows['test']:,} held out",
+    )
+    if aside:
+        say("", f"set aside: {aside}")
+    return replay
+
+
+def stored_replay(config: Config, base: LocalModel, replay: Prepared, folder: RunFolder) -> Prepared:
+    if config.replay.own_answers and not folder.replay.exists():
+        replay = _answered(config, base, replay)
+    replay.store(folder.replay)
+    return replay
+
+
+def _answered(config: Config, base: LocalModel, prompts: Prepared) -> Prepared:
+    model = CachedModel("replay", base, config.cache_dir, limit=config.replay.max_new_tokens)
+    vetter = Vetter(replace(config, teacher=AS_THE_BASE_WOULD), base.base, prompts.report["max_length"], "")
+    examples, rejected = [*prompts.train.examples, *prompts.test.examples], list(prompts.rejected)
+    with model.load(examples, 0, config) as generator:
+        answers = ask(generator, model, [Question.sampled(example, AS_THE_BASE_WOULD) for example in examples])
+    vetted = [
+        vetter.vet(example, answer, is_reference=False) for example, (answer,) in zip(examples, answers, strict=True)
+    ]
+    rejected += [
+        Rejection.of(example, each) for example, each in zip(examples, vetted, strict=True) if isinstance(each, str)
+    ]
+    train, test = (
+        Part.of((each.row.as_row() for each in some if not isinstance(each, str)), base.encoder)
+        for some in (vetted[: len(prompts.train)], vetted[len(prompts.train) :])
+    )
+    reasons = dict(Counter(rejection.reason for rejection in rejected).most_common())
+    if len(train) < len(prompts.train) / 4 or not test:
+        raise RunError(
+            f"replay.own_answers: the base gave too few usable answers ({reasons}). A model that was never "
+            "tuned to chat seldom stops; give it replay.path with answers, or raise replay.max_new_tokens."
+        )
+    say("replay", f"The base answered {len(train) + len(test):,} of {len(examples):,} prompts usably")
+    report = prompts.report | {"rows": {"train": len(train), "test": len(test)}, "rejected": reasons}
+    return replace(prompts, train=train, test=test, rejected=rejected, report=report)
