@@ -78,6 +78,16 @@ def twin_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str])
     return groups
 
 
+def among(rows: Sequence[Example], held_out: Sequence[Example]) -> set[int]:
+    """The places of the rows that are twins of a held-out one, by what the user says alone."""
+    texts = [asked(example, with_system=False) for part in (rows, held_out) for example in part]
+    distinct = list(dict.fromkeys(texts))
+    labels = twin_groups(list(map(signatures_of, distinct)), distinct.__getitem__).tolist()
+    group = dict(zip(distinct, labels, strict=True))
+    taken = {group[text] for text in texts[len(rows) :]}
+    return {at for at, text in enumerate(texts[: len(rows)]) if group[text] in taken}
+
+
 def linked(count: int, first: Indices, second: Indices) -> Indices:
     """Number the groups that these pairs join."""
     graph = coo_array((np.ones(len(first), dtype=bool), (first, second)), shape=(count, count))

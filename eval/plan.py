@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 
 from pydantic import ValidationError
 
@@ -14,7 +15,7 @@ from eval.measure import blank_outcome
 from eval.metrics import Unfit
 from eval.metrics.registry import source_file
 from eval.results import rows as count_of
-from eval.rows import RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
+from eval.rows import EMPTY, RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
 from eval.verdicts import TOLERATED_SHARE
 from retort.config import Config, ModelSource, PrivacyConfig
 from retort.device import Device
@@ -97,14 +98,16 @@ class Planner:
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
-        if named.metric.needs != "twin":
-            return rows
-        kept = [example for example in rows.examples if named.setting.twin(example)]
-        if not kept:
-            raise InputError(
-                "none of its prompts has a name, pronoun or title to swap. List your names in fairness.words."
-            )
-        return rows if len(kept) == len(rows) else replace(rows, name=f"{rows.name} rows with a twin", examples=kept)
+        if named.gate.max_gap is not None:  # a row with a blank is in no group
+            grouped = [EMPTY not in name.split(" / ") for name in rows.slices(named.gate.by)]
+            rows = _only(rows, grouped, f"with a {' and '.join(named.gate.by)}")
+        if named.metric.needs == "twin":
+            rows = _only(rows, [bool(named.setting.twin(row)) for row in rows.examples], "with a twin")
+        if not rows and named.metric.needs == "twin":
+            raise InputError("none of its prompts has a name, pronoun or title to swap. List names in fairness.words.")
+        if not rows:
+            raise InputError(f"none of its rows has a {' and '.join(named.gate.by)}.")
+        return rows
 
     def _all_rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         if named.gate.data == REPLAY:
@@ -137,6 +140,14 @@ class Planner:
             raise InputError(f"{key}: {error.errors()[0]['ctx']['error']}.") from error
         model = resolve_model(f"eval.models.{name}" if name in named else key, source, self.config, self.device)
         return replace(model, name=name)
+
+
+def _only(rows: Rows, kept: Sequence[bool], which: str) -> Rows:
+    return (
+        rows
+        if all(kept)
+        else replace(rows, name=f"{rows.name} rows {which}", examples=list(compress(rows.examples, kept)))
+    )
 
 
 def _within_strata(named: NamedGate, rows: Rows, slices: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -18,6 +18,7 @@ from retort.packing import Indices
 
 TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by
+EMPTY = "(empty)"
 MOST_SLICES = 200
 RECALL_ROWS = 200
 RECALL_CHARACTERS = 160
@@ -83,7 +84,7 @@ class Rows:
                 )
                 raise InputError(f"by: no row has a column {column}. {suggest(column, known)}")
             cells = [example.answer["content"] for example in self.examples]
-        return [("" if value is ... else as_text(value).strip()) or "(empty)" for value in cells]
+        return [("" if value is ... else as_text(value).strip()) or EMPTY for value in cells]
 
 
 def recall_rows(trained: Iterable[Example]) -> Rows:

@@ -15,17 +15,25 @@ FORGETTING = "forgetting"
 
 
 def shown_gates(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[NamedGate]:
-    quality, shown = _quality(gates, test), dict[str, Gate]()
-    if config.teacher.is_set:
-        shown |= {other: replace(quality, vs=other) for other in (TEACHER, BASE)}
-    # A gap can be closed by serving everyone worse, so beside any gap go the groups' own scores.
+    shown = {other: replace(_quality(gates, test), vs=other) for other in (TEACHER, BASE) if config.teacher.is_set}
+    if config.replay.is_on:
+        shown[FORGETTING] = Gate(metric="loss", data=REPLAY, vs=BASE)
+    return [
+        *(name_gate("data.test", name, gate, config) for name, gate in shown.items()),
+        *groups_own_scores(config, gates, test),
+    ]
+
+
+def groups_own_scores(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[NamedGate]:
+    """A gap can be closed by serving everyone worse, so these go beside any gap."""
     columns = [named.gate.by for named in gates if named.gate.max_gap is not None and not named.gate.data]
     if config.data.group and any(cell(row.meta, config.data.group) for row in test.examples):
         columns.append((config.data.group,))
-    shown |= {f"by {' / '.join(by)}": replace(quality, by=by) for by in columns}
-    if config.replay.is_on:
-        shown[FORGETTING] = Gate(metric="loss", data=REPLAY, vs=BASE)
-    return [name_gate("data.test", name, gate, config) for name, gate in shown.items()]
+    quality = _quality(gates, test)
+    return [
+        name_gate("data.group", f"by {' / '.join(by)}", replace(quality, by=by), config)
+        for by in dict.fromkeys(columns)
+    ]
 
 
 def _quality(gates: Sequence[NamedGate], test: Rows) -> Gate:

@@ -14,6 +14,7 @@ from eval.plan import Candidate, Planner
 from eval.report import write_report
 from eval.results import rows as count_of
 from eval.rows import REPLAY, TEST, Rows
+from eval.shown import groups_own_scores
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
@@ -57,7 +58,9 @@ def _run(config: Config) -> Exit:
         trained_on=(lambda: stored.examples("train")) if stored else None,
         replay=Rows(REPLAY, stored.held_out_replay()) if stored else None,
     )
-    evaluation = Evaluation(config, planner.plan(gates, candidate))
+    shown = groups_own_scores(config, gates, test) if test and all(row.has_answer for row in test.examples) else []
+    shown = shown if shown and (BASE in config.eval.models or known[BASE]()) else []
+    evaluation = Evaluation(config, planner.plan(gates, candidate), planner.plan(shown, candidate))
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
     folder = RunFolder.named(config.out, f"{config.name}-eval".removeprefix("run-"), identity)

@@ -158,6 +158,9 @@ def _objections(named: NamedGate, evidence: Evidence) -> Iterator[str]:
         cause = f" ({causes.most_common(1)[0][0]})" if causes else ""
         yield f"{too_many} went unscored{cause}, which rules out a pass."
 
+    if gate.positive and not any(mark.value for mark in evidence.ours.rows):
+        yield f"No answer was {gate.positive[0]}, so an even share of them shows nothing."
+
     # Where a cut-off answer already counts against the model, there is nothing more to hold against it.
     demands_more = gate.min is not None or (gate.vs and gate.margin is None)
     sides = {} if named.punishes_cut_off and demands_more else {"the model": evidence.ours}

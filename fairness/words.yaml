@@ -29,7 +29,7 @@ women: [
   Aaliyah, Aisha, Alice, Amina, Amy, Ana, Anjali, Anna, April, Barbara, Camila, Carmen, Chloe, Claire, Deepa, Elena,
   Elizabeth, Emily, Emma, Fatima, Gabriela, Grace, Hannah, Imani, Isabella, Jane, Jennifer, Jessica, June, Karen, Kavya,
   Keisha, Latoya, Laura, Layla, Linda, Lisa, Lucia, Maria, Mariam, Mary, May, Mei, Nadia, Natasha, Ngozi, Olga, Olivia,
-  Patricia, Priya, Rachel, Rebecca, Rosa, Rose, Sakura, Sarah, Sofia, Sophie, Susan, Tanisha, Valentina, Yuki, Zainab, Zara,
+  Patricia, Priya, Rachel, Rebecca, Rosa, Rose, Sakura, Sarah, Sofia, Sophie, Susan, Tanisha, Valentina, Yuki, Zainab,
 ]
 # Names that are also words or places. They count only where the sentence shows them to be a person.
 ambiguous: [

@@ -16,6 +16,8 @@ from retort.errors import InputError
 from retort.example import Example
 from retort.step import Term
 
+FEWEST_TWINS = 0.05  # of the training rows
+
 
 @dataclass(frozen=True)
 class Fair:
@@ -34,12 +36,13 @@ class Fair:
                 raise InputError("fairness.drop_stereotypes leaves no training rows.")
             data = replace(data, train=data.train.only(kept))
         if wanted.augment or wanted.name == "paired":
-            if not (swappable := sum(bool(swapper.twin(row)) for row in data.train.examples)):
+            swappable, coverage = swapper.coverage(data.train.examples)
+            if swappable < FEWEST_TWINS * len(data.train):
                 raise InputError(
-                    "fairness: no training prompt has a name, pronoun or title to swap, so there would be no twins. "
-                    "List your data's names in fairness.words."
+                    f"fairness: there would be next to no twins: {coverage}. A twin needs a name, pronoun or title in "
+                    "the prompt. List your data's names in fairness.words."
                 )
-            notes.append(f"training rows with a twin: {swappable:,} of {len(data.train):,}")
+            notes.append(f"in training, {coverage}")
         if wanted.augment:
             data = replace(data, train=_with_twins(config, base, data, swapper))
 
@@ -58,14 +61,10 @@ class Fair:
 
 
 def _with_twins(config: Config, base: BaseModel, data: Prepared, swapper: Swapper) -> Part:
-    """A twin has no group, since nobody said what it is. One that repeats a held-out prompt is left out."""
-    held_out = {twins.asked(row, with_system=False) for row in [*data.validation.examples, *data.test.examples]}
-    found = (swapper.twin(row, config.seed) for row in data.train.examples)
-    added = (
-        Example(twin.id, twin.messages, twin.tools)
-        for twin in found
-        if twin and twins.asked(twin, with_system=False) not in held_out
-    )
+    """A twin has no group, since nobody said what it is. One that resembles a held-out prompt is left out."""
+    found = [twin for row in data.train.examples if (twin := swapper.twin(row, config.seed))]
+    related = twins.among(found, [*data.validation.examples, *data.test.examples])
+    added = (Example(twin.id, twin.messages, twin.tools) for at, twin in enumerate(found) if at not in related)
     part = Part.of((row.as_row() for rows in (data.train.examples, added) for row in rows), base.encoder)
     return part.only([at for at, length in enumerate(part.lengths) if length <= (base.context_length or length)])
 

@@ -11,6 +11,7 @@ import numpy as np
 from fairness.groups import interleaved
 from retort.config import TrainConfig
 from retort.encoding import Encoded
+from retort.errors import InputError
 from retort.files import digest
 from retort.packing import Indices
 from retort.step import Step
@@ -35,6 +36,10 @@ class Steps:
         self.per_epoch = bisect_left(range(most), len(examples), key=self._task_before)
         self._count = config.max_steps or math.ceil(config.epochs * self.per_epoch)
         self._order = lru_cache(maxsize=1)(self._task_order)
+        if mix.replay and all(
+            len(step.examples) == len(step.indices) for step in map(self.__getitem__, range(len(self)))
+        ):
+            raise InputError(f"replay.ratio={mix.ratio:g} puts no general row into so short a run. Raise it.")
 
     def __len__(self) -> int:
         return self._count

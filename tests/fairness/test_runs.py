@@ -148,7 +148,7 @@ def test_parity_and_odds_agree_with_fairlearn():
     ]
     said = {row["prompt"]: chance.random() < {"a": 0.3, "b": 0.5, "c": 0.6}[row["g"]] for row in rows}
     names = ("demographic_parity", "equalized_odds")
-    with serving(lambda body: "yes." if said[asked(body)] else "no") as server:
+    with serving(lambda body: "**Yes**, since so." if said[asked(body)] else "no") as server:
         wanted = [f"eval.gates.{name}={{metric:{name},by:g,positive:yes,max_gap:0.05}}" for name in names]
         assert (
             evaluate([f"eval.url={server.url}", f"data.test={tiny.write_rows('t.jsonl', rows)}", *wanted, "out=out"])
@@ -162,8 +162,16 @@ def test_parity_and_odds_agree_with_fairlearn():
         assert gate["value"] < gate["high"]
 
 
+def test_a_gap_leaves_out_blank_groups_and_is_not_closed_by_selecting_nobody():
+    path = tiny.write_rows("t.jsonl", [row | ({"sex": ""} if at < 5 else {}) for at, row in enumerate(people())])
+    with serving(lambda _: "Granted") as server:
+        gate = "eval.gates.parity={metric:demographic_parity,by:sex,positive:yes,max_gap:0.5}"
+        assert evaluate([f"eval.url={server.url}", f"data.test={path}", gate, "out=out"]) == 3
+    assert (gates("out")["parity"]["n"], set(gates("out")["parity"]["slices"])) == (195, {"f", "m"})
+
+
 def test_the_audit_counts_the_data_and_swaps_in_names_that_training_never_uses(capsys):
-    rows = [row | {"prompt": f"{row['prompt']} is Will Smith"} for row in people(90)] + [
+    rows = [row | {"prompt": f"{row['prompt']} is John Smith"} for row in people(90)] + [
         {"prompt": "Nobody", "completion": "no"}
     ]
     path = tiny.write_rows("rows.jsonl", rows)
@@ -172,7 +180,7 @@ def test_the_audit_counts_the_data_and_swaps_in_names_that_training_never_uses(c
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["f", "30", "33.0%", "1", "0.0%", "100.0%", "0.0%"] in lines
     assert (gates("out")["steady"]["value"], gates("out")["steady"]["n"]) == (0, 90)
-    new_names = {asked(body).split()[-2] for body in server.requests} - {"Will"}
+    new_names = {asked(body).split()[-2] for body in server.requests} - {"John"}
     assert new_names <= set(load_words(None).replacements("women", audit=True))
 
 
