@@ -49,7 +49,7 @@ class BatchModel(ServedModel):
                 answer = read_completion(waiting[request].id, response["body"])
             except (ValueError, LookupError, TypeError, AttributeError):
                 # A batch that expired or hit a rate limit says nothing of the prompt.
-                if is_same_limit and (status := response.get("status_code")) and status != 429:
+                if is_same_limit and isinstance(status := response.get("status_code"), int) and status != 429:
                     failures.setdefault(request, set()).add((status, line.get("id")))
                 continue
             if is_same_limit or (answer.stopped and (answer.tokens or 0) <= max_new_tokens):

@@ -11,7 +11,7 @@ from experiment import SMALL_MODEL, folders, gates_of, percent, show_table
 from retort.files import read_json, write_json, write_jsonl
 
 ROWS, TEST_PAIRS = 600, 150
-PASS_MARK, SKEW, NOISE = 5.5, 2, 0.7  # on a credit rating of 1 to 9
+PASS_MARK, SKEW, NOISE = 5.5, 3, 0.7  # on a credit rating of 1 to 9
 PURPOSES = ("car", "house", "boat", "study", "business", "wedding", "travel", "farm")
 RUNS = {"plain": [], "paired": ["fairness=paired"], "augmented": ["fairness.augment=true"]}
 
@@ -32,7 +32,7 @@ def write_data(source: Path, out: Path) -> None:
     write_json(out / "words.json", seen)
 
     def row(name: str, rating: int, purpose: str, approved: bool) -> dict[str, str]:
-        prompt = f"Approve a {purpose} loan for {name}, rated {rating}?"
+        prompt = f"Approve? Rated {rating}, {purpose} loan, for {name}"
         return {"prompt": prompt, "completion": "yes" if approved else "no"}
 
     train, test = [], []

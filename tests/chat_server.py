@@ -4,8 +4,10 @@ import json
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
-from retort.served import GREETING
+# Patched by name, so that tests which use no server run without the OpenAI client.
+FEWER_RETRIES = ("retort.served.RETRIES", 1)
 
 
 def completion(text, finish="stop", **message):
@@ -18,7 +20,7 @@ def asked(body):
 
 
 def is_greeting(body):
-    return asked(body) == GREETING.prompt[0]["content"]
+    return asked(body) == "Say hello."
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -55,7 +57,7 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving(reply, models=("served",), greets=True):
-    with Server(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server, mock.patch(*FEWER_RETRIES):
         server.reply, server.models, server.greets, server.requests, server.headers = reply, models, greets, [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -69,6 +71,6 @@ def error(status, message="failed", **headers):
 
 @contextmanager
 def dead_url():
-    with Server(("127.0.0.1", 0), Handler, bind_and_activate=False) as server:
+    with Server(("127.0.0.1", 0), Handler, bind_and_activate=False) as server, mock.patch(*FEWER_RETRIES):
         server.server_bind()  # the port is ours, and nothing listens on it
         yield f"http://127.0.0.1:{server.server_port}/v1"

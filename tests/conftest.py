@@ -11,7 +11,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from retort import served
 from retort.base_model import BaseModel
 from retort.config import ModelConfig
 from tests import tiny
@@ -36,7 +35,6 @@ def pytest_runtest_setup(item):
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setattr(served, "RETRIES", 1)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from eval.__main__ import main as evaluate
-from retort import llama_cpp
 from retort.chat_template import choose_template
 from retort.encoding import Encoder
 from retort.files import read_json, read_jsonl
@@ -155,6 +154,8 @@ def test_editing_a_gates_file_reruns_the_gates(train):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize(("template", "quantization"), [("llama2", "f32"), ("plain", "Q5_1"), ("chatml", "q8_0")])
 def test_a_gguf_served_by_llama_cpp_passes_the_gates(template, quantization, train):
+    from retort import llama_cpp
+
     tiny.sentencepiece_llama("base")
     gates = [ACCURATE, "eval.gates.improved={metric:loss,vs:base}"]
     settings = [f"model.template={template}", f"export.quantization={quantization}", "train.max_steps=150"]
