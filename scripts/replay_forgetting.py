@@ -19,10 +19,11 @@ def main() -> None:
     source, out = folders(__doc__)
     messages, test = fifteen_intents(source / "banking77")
     dolly = [row for row in read_jsonl(source / "dolly/dolly.jsonl") if len(json.dumps(row)) <= LONGEST]
+    held_out = {row["instruction"].strip().casefold() for row in dolly[-GENERAL_ROWS:]}  # Dolly repeats some prompts
     files = {
         "task": messages[:TASK_ROWS],
         "test": test[::2],
-        "replay": dolly[:REPLAY_ROWS],
+        "replay": [row for row in dolly[:REPLAY_ROWS] if row["instruction"].strip().casefold() not in held_out],
         "dolly": dolly[-GENERAL_ROWS:],
         "alpaca": read_json(source / "formats/alpaca.json"),
     }
