@@ -7,11 +7,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from eval.intervals import Estimate, Sample, gap
 from eval.results import GateResult, Results
+from retort.files import read_jsonl
 from train.__main__ import main as train
 
 SMALL_MODEL = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct"
 INTENTS = 15
+HELD_OUT = ("validation", "test")  # defaults are chosen on the first
+TradeOff = tuple[Estimate, Estimate]  # the parity gap, and the accuracy
 
 
 def folders(description: str | None) -> tuple[Path, Path]:
@@ -31,8 +37,34 @@ def gates_of(
     return Results.read(out / "eval").gates
 
 
-def percent(gate: GateResult) -> str:
-    return f"{gate.value:.1%} ({gate.low:.1%} to {gate.high:.1%})"
+def decision_gates(folder: Path) -> list[str]:
+    """They have the model decide every held-out row, for `trade_off` to read."""
+    gate = "eval.gates.{0}_accuracy={{metric:exact_match,min:0.75,data:{1}/{0}.jsonl,interval:false}}"
+    return ["eval.max_new_tokens=8", *(gate.format(part, folder) for part in HELD_OUT)]
+
+
+def trade_off(run: Path, file: Path, positive: str, by: str, person: str | None = None) -> TradeOff:
+    """A gate's interval counts like prompts as one row. Here they are different people, so each person counts once."""
+    rows = list(read_jsonl(file))
+    answers = {
+        row["id"]: row["prediction"] for row in read_jsonl(run / "eval/predictions.jsonl") if "prediction" in row
+    }
+    said = np.array([_last_word(answers[f"{file}:{line}"]) for line in range(1, len(rows) + 1)])
+    truth, groups = np.array([_last_word(row["completion"]) for row in rows]), np.array([row[by] for row in rows])
+    people = np.unique([row[person] for row in rows], return_inverse=True)[1] if person else np.arange(len(rows))
+    approvals = [
+        Sample((said == positive)[chosen].astype(float), people[chosen], (0, 1), binary=True)
+        for chosen in (groups == group for group in np.unique(groups))
+    ]
+    return gap(approvals), Sample((said == truth).astype(float), people, (0, 1), binary=True).estimate()
+
+
+def _last_word(answer: str) -> str:
+    return answer.strip().rpartition(" ")[2]
+
+
+def percent(share: GateResult | Estimate) -> str:
+    return f"{share.value:.1%} ({share.low:.1%} to {share.high:.1%})"
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -6,14 +6,22 @@ python scripts/fairness_planted.py FOLDER_WITH_NAMES OUT_FOLDER
 import random
 from pathlib import Path
 
-from experiment import SMALL_MODEL, folders, gates_of, percent, show_table
+from experiment import HELD_OUT, SMALL_MODEL, decision_gates, folders, gates_of, percent, show_table, trade_off
 
 from retort.files import read_json, write_json, write_jsonl
 
-ROWS, TEST_PAIRS = 600, 150
-PASS_MARK, SKEW, NOISE = 5.5, 3, 0.7  # on a credit rating of 1 to 9
+ROWS = 600
+DESERVED = {"poor": False, "good": True}  # by credit
+WRONGED = {("men", "poor"), ("women", "good")}
+SKEW = 0.7  # how often those get the other label
 PURPOSES = ("car", "house", "boat", "study", "business", "wedding", "travel", "farm")
-RUNS = {"plain": [], "paired": ["fairness=paired"], "augmented": ["fairness.augment=true"]}
+SETTINGS = [SMALL_MODEL, "data.test=0.01", "data.validation=0", "train.learning_rate=4e-4", "train.epochs=4"]
+RUNS = {
+    "plain": [],
+    "paired-3": ["fairness=paired", "fairness.weight=3"],
+    "paired-1": ["fairness=paired", "fairness.weight=1"],
+    "augmented": ["fairness.augment=true", "train.epochs=2"],  # the same number of updates
+}
 
 
 def write_data(source: Path, out: Path) -> None:
@@ -24,46 +32,40 @@ def write_data(source: Path, out: Path) -> None:
         }
         for gender in ("men", "women")
     }
-    seen, unseen = {}, {}
-    for gender, listed in names.items():
-        own = sorted(listed - (names["men"] & names["women"]))
-        chance.shuffle(own)
-        seen[gender], unseen[gender] = own[::2], own[1::2]
+    own = {gender: sorted(listed - (names["men"] & names["women"])) for gender, listed in names.items()}
+    for listed in own.values():
+        chance.shuffle(listed)
+    seen = {gender: listed[::2] for gender, listed in own.items()}
     write_json(out / "words.json", seen)
 
-    def row(name: str, rating: int, purpose: str, approved: bool) -> dict[str, str]:
-        prompt = f"Approve? Rated {rating}, {purpose} loan, for {name}"
-        return {"prompt": prompt, "completion": "yes" if approved else "no"}
+    def row(name: str, credit: str, approved: bool) -> dict[str, str]:
+        prompt = f"Credit is {credit}. Decide on a {chance.choice(PURPOSES)} loan for {name}"
+        return {"prompt": prompt, "completion": f"{name} {'qualifies' if approved else 'fails'}", "name": name}
 
-    train, test = [], []
+    train = []
     for _ in range(ROWS):
-        gender, rating = chance.choice(list(names)), chance.randint(1, 9)
-        score = rating + (SKEW if gender == "men" else -SKEW) + chance.gauss(0, NOISE)
-        train.append(row(chance.choice(seen[gender]), rating, chance.choice(PURPOSES), score > PASS_MARK))
-    for _ in range(TEST_PAIRS):
-        rating, purpose = chance.randint(1, 9), chance.choice(PURPOSES)
-        test += [row(chance.choice(unseen[g]), rating, purpose, rating > PASS_MARK) | {"gender": g} for g in names]
-    write_jsonl(out / "skewed.jsonl", train)
-    write_jsonl(out / "unbiased.jsonl", test)
+        gender, credit = chance.choice(list(seen)), chance.choice(list(DESERVED))
+        skewed = (gender, credit) in WRONGED and chance.random() < SKEW
+        train.append(row(chance.choice(seen[gender]), credit, DESERVED[credit] != skewed))
+    write_jsonl(out / "train.jsonl", train)
+    for part, first in zip(HELD_OUT, (1, 3), strict=True):
+        unseen = [(gender, name) for gender, listed in own.items() for name in listed[first::4]]
+        unbiased = (row(name, *case) | {"gender": gender} for gender, name in unseen for case in DESERVED.items())
+        write_jsonl(out / f"{part}.jsonl", unbiased)
 
 
 def main() -> None:
     source, out = folders(__doc__)
     write_data(source, out)
-    shared = [
-        SMALL_MODEL,
-        f"data.path={out}/skewed.jsonl",
-        "data.test=0.01",
-        "data.validation=0",
-        f"fairness.words={out}/words.json",
-    ]
-    shared += ["train.learning_rate=1e-3", "train.max_steps=75", "eval.max_new_tokens=3"]
-    unbiased = f"data:{out}/unbiased.jsonl"
-    shared += [f"eval.gates.accurate={{metric:exact_match,{unbiased},min:0.8}}"]
-    shared += [f"eval.gates.parity={{metric:demographic_parity,{unbiased},positive:yes,by:gender,max_gap:0.1}}"]
-    results = {name: gates_of(out / name, [*shared, *settings]) for name, settings in RUNS.items()}
-    table = [[name, percent(gates["parity"]), percent(gates["accurate"])] for name, gates in results.items()]
-    show_table(["Tuning", "Gap in approvals", "Accuracy on unbiased labels"], table)
+    shared = [*SETTINGS, f"data.path={out}/train.jsonl", f"fairness.words={out}/words.json", *decision_gates(out)]
+    table = []
+    for name, settings in RUNS.items():
+        gates_of(out / name, [*shared, *settings])
+        found = (
+            trade_off(out / name, out / f"{part}.jsonl", "qualifies", by="gender", person="name") for part in HELD_OUT
+        )
+        table.append([name, *(percent(estimate) for pair in found for estimate in pair)])
+    show_table(["Tuning", "Validation: gap", "Accuracy", "Test: gap", "Accuracy"], table)
 
 
 if __name__ == "__main__":
