@@ -5,6 +5,7 @@ from retort.cli import run_command
 from retort.config import Config
 from retort.console import say
 from retort.errors import Exit
+from retort.files import is_whole
 
 
 def _job(config: Config) -> Exit:
@@ -24,7 +25,7 @@ def _job(config: Config) -> Exit:
     if config.dry_run:
         say("dry run", f"Nothing was written. The data would go to {folder.data}")
         return Exit.DONE
-    if not folder.data.exists():
+    if not is_whole(folder.data):
         with folder.open(config):
             data.store(folder.data)
             folder.record_status("prepared", Exit.DONE)
@@ -33,7 +34,9 @@ def _job(config: Config) -> Exit:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return run_command("data_prep", "Read, clean, scrub and split data, without training.", _job, arguments)
+    return run_command(
+        "data_prep", "Read, clean, scrub and split data, without training.", _job, arguments, runs_models=False
+    )
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
+
+from retort import signals
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -41,15 +41,9 @@ def _start(function: Callable[[Any], Any]) -> None:
     global _work
     _work = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-
-
-def _exit_with_parent(parent: int) -> None:
-    """After a kill -9, nothing else would end the workers."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+    for number in signals.STOPPING:  # a scheduler signals every process, and it is for the parent to act
+        signal.signal(number, signal.SIG_IGN)
+    signals.exit_with_parent()
 
 
 def _run(chunk: list[Any]) -> list[Any]:

@@ -12,11 +12,12 @@ from data_prep.spool import Selection
 from retort.base_model import BaseModel
 from retort.config import Config, DataConfig
 from retort.errors import InputError
+from retort.files import is_whole
 
 
 def prepare(config: Config, base: BaseModel, folder: Path) -> Prepared:
     """The data stored in `folder` if there is any, else the data prepared anew. Nothing is written."""
-    if folder.exists():
+    if is_whole(folder):
         prepared = Prepared.load(folder, base.encoder)
     else:
         prepared = prepare_anew(config.data, base, config.seed, needs_answers=not config.teacher.is_set)

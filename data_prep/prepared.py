@@ -12,7 +12,7 @@ from data_prep.parallel import parallel_map
 from data_prep.spool import Selection, Spool
 from retort.encoding import Encoded, Encoder
 from retort.example import Example
-from retort.files import read_json, read_jsonl, whole, write_json, write_jsonl
+from retort.files import is_whole, read_json, read_jsonl, whole, write_json, write_jsonl
 
 PARTS = ("train", "validation", "test")
 
@@ -78,7 +78,7 @@ class Prepared:
         return {name: getattr(self, name) for name in PARTS}
 
     def store(self, folder: Path) -> None:
-        if folder.exists():
+        if is_whole(folder):
             return
         with whole(folder) as partial:
             for name, part in self.parts.items():

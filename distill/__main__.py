@@ -5,6 +5,7 @@ from retort.cli import run_command
 from retort.config import Config
 from retort.console import say
 from retort.errors import Exit, InputError
+from retort.files import is_whole
 
 KEYS = """\
 Common keys (docs/distillation.md has them all):
@@ -35,7 +36,7 @@ def _job(config: Config) -> Exit:
     if config.dry_run:
         say("dry run", f"Nothing was written. The answers would go to {folder.teacher}")
         return Exit.DONE
-    if not folder.teacher.exists():
+    if not is_whole(folder.teacher):
         with folder.open(config), explaining_exhaustion():
             data.store(folder.data)
             distillation.taught(data, folder)

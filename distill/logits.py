@@ -1,7 +1,8 @@
 """The KL term: the student also learns the teacher's whole distribution over each answer token."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import compress
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from retort.cached_model import CachedModel
-from retort.config import Config
+from retort.config import Config, TeacherConfig
 from retort.encoding import Encoder, Thread
 from retort.errors import InputError
 from retort.example import Example
@@ -19,10 +20,12 @@ from retort.generation import LocalGenerator
 from retort.head import TokenTerm
 from retort.models import LocalModel
 from retort.packing import Pack
+from retort.shared_generation import Loader
 from retort.step import Step
+from retort.team import SOLO
 
 
-def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> LocalModel:
+def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> None:
     model = teacher.model
     if not isinstance(model, LocalModel):
         raise InputError("teacher.kl_weight needs the teacher's logits, so a model that runs in this process.")
@@ -33,18 +36,22 @@ def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> LocalModel:
             f"teacher.kl_weight: the teacher ends an answer with {model.encoder.end_of_turn} and the student with "
             f"{student.end_of_turn}, so it would learn not to stop. Give both one template."
         )
-    return model
+
+
+def term_maker(
+    teacher: CachedModel, rows: Sequence[Example], config: Config
+) -> Callable[[], AbstractContextManager["LogitTerm"]]:
+    """Every rank calls the result, and holds the whole teacher for the block."""
+    assert isinstance(teacher.model, LocalModel)  # any other was refused
+    longest = max(rows, key=lambda row: len(repr(row.messages)))
+    probes = teacher.model.probes([teacher.as_asked(row) for row in (rows[0], rows[-1], longest)])
+    return partial(_loaded_term, teacher, partial(teacher.model.load_here, probes, 0, config), config.teacher)
 
 
 @contextmanager
-def logit_term(
-    teacher: CachedModel, student: Encoder, rows: Sequence[Example], config: Config
-) -> Iterator["LogitTerm"]:
-    """The teacher stays in memory for the block."""
-    longest = max(rows, key=lambda row: len(repr(row.messages)))
-    probes = [teacher.as_asked(row) for row in (rows[0], rows[-1], longest)]
-    with refuse_unfit_teacher(teacher, student).load(probes, 0, config) as loaded:
-        yield LogitTerm(teacher, loaded, rows, config.teacher.kl_weight, config.teacher.kl_temperature)
+def _loaded_term(teacher: CachedModel, load: Loader, config: TeacherConfig) -> Iterator["LogitTerm"]:
+    with load() as loaded:
+        yield LogitTerm(teacher, loaded, config.kl_weight, config.kl_temperature)
 
 
 class LogitTerm:
@@ -52,21 +59,19 @@ class LogitTerm:
 
     name = "kl"
 
-    def __init__(
-        self, teacher: CachedModel, loaded: LocalGenerator, rows: Sequence[Example], weight: float, temperature: float
-    ) -> None:
-        self.teacher, self.loaded, self.rows, self.weight, self.temperature = teacher, loaded, rows, weight, temperature
+    def __init__(self, teacher: CachedModel, loaded: LocalGenerator, weight: float, temperature: float) -> None:
+        self.teacher, self.loaded, self.weight, self.temperature = teacher, loaded, weight, temperature
         self._threads: list[list[Thread]] = []  # the teacher's, for each of the Step's
-        self._total, self._tokens = torch.zeros(()), 1.0
+        self._total, self._tokens, self._team = torch.zeros(()), 1.0, SOLO
 
     def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
         self._threads = []
-        for index, encoded in zip(step.indices, step.examples, strict=False):
-            turns = iter(self.rows[index].turns())
+        for row, encoded in zip(step.rows, step.examples, strict=False):
+            turns = iter(row.turns())
             self._threads += [
                 [self._as_teacher_reads(next(turns), ids) for ids in _answers(thread)] for thread in encoded.threads
             ]
-        self._total, self._tokens = torch.zeros(()), step.weight
+        self._total, self._tokens, self._team = torch.zeros((), device=runner.device.place), step.weight, runner.team
         return step
 
     def for_pack(self, pack: Pack) -> TokenTerm:
@@ -94,7 +99,7 @@ class LogitTerm:
         return term
 
     def figures(self) -> dict[str, float]:
-        return {self.name: float(self._total) / self._tokens}
+        return {self.name: float(self._team.total(self._total.clone())) / self._tokens}
 
     def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> Thread:
         """Its own prompt, with its own template and system prompt, and then the student's tokens."""

@@ -20,7 +20,7 @@ from retort.device import Device
 from retort.encoding import TemplateMismatch
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.files import whole, write_json, write_jsonl
+from retort.files import is_whole, whole, write_json, write_jsonl
 from retort.models import LocalModel
 from retort.replies import Prediction
 from retort.run_folder import RunFolder
@@ -76,7 +76,7 @@ class Distillation:
 
     def taught(self, data: Prepared, folder: RunFolder) -> Prepared:
         """Asks the teacher unless its answers are already in the folder. Its report is that of the teacher stage."""
-        if not folder.teacher.exists():
+        if not is_whole(folder.teacher):
             parts, report = self._answer(data)
             with whole(folder.teacher) as partial:
                 for name, part in parts.items():

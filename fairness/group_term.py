@@ -81,11 +81,14 @@ class GroupTerm:
     @torch.no_grad()
     def _fold_means(self, step: Step, runner: Runner, pack_tokens: int, count: int) -> Tensor:
         means = torch.zeros(count, runner.head.vocabulary, device=runner.device.place)
-        for pack in runner.cut(step.task_threads, pack_tokens):
-            states, (folds, shares) = runner.states(pack), self._tokens(pack, means.device)
+        for pack in runner.share(step.task_threads, pack_tokens):
+            states = runner.states(pack)
+            if not pack.members:
+                continue
+            folds, shares = self._tokens(pack, means.device)
             for rows in runner.head.chunks(states):
                 means.index_add_(0, folds[rows], runner.logits(states[rows]).softmax(-1) * shares[rows, None])
-        return means
+        return runner.team.total(means)
 
     def _tokens(self, pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
         shares = [self._shares[member] for member in pack.members]

@@ -4,7 +4,6 @@ The term is the mean of the two KL divergences, on the answer tokens that the tw
 those tokens in the Step. The twin's own answer is not trained on.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 
@@ -25,8 +24,8 @@ ALONE = -1
 
 
 class PairedTerm:
-    def __init__(self, rows: Sequence[Example], swapper: Swapper, base: BaseModel, weight: float) -> None:
-        self.rows, self.swapper, self.base, self.weight = rows, swapper, base, weight
+    def __init__(self, swapper: Swapper, base: BaseModel, weight: float) -> None:
+        self.swapper, self.base, self.weight = swapper, base, weight
         self._partners: list[Indices] = []  # for each thread's supervised tokens, the row of their partner's state
         self._states = self._total = torch.zeros(())
         self._scale = self._aligned = 0.0
@@ -34,7 +33,7 @@ class PairedTerm:
 
     def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
         """Adds the twins to the Step. Each side later meets the other's state from this pass without gradients."""
-        twins = {at: twin for at, index in enumerate(step.indices) if (twin := self._twin(index, step.seed))}
+        twins = {at: twin for at, row in enumerate(step.rows) if (twin := self._twin(row, step.seed))}
         partners = [np.full(example.supervised_tokens, ALONE) for example in [*step.examples, *twins.values()]]
         paired, rows = [], 0
         for number, (at, twin) in enumerate(twins.items(), len(step.examples)):
@@ -47,11 +46,8 @@ class PairedTerm:
         ends = np.cumsum([np.count_nonzero(thread.weights) for thread in step.threads])
         self._partners = np.split(np.concatenate(partners), ends[:-1])
         self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
-        self._scale, self._runner, self._total = (
-            self.weight * step.weight / max(1, self._aligned),
-            runner,
-            torch.zeros(()),
-        )
+        self._scale, self._runner = self.weight * step.weight / max(1, self._aligned), runner
+        self._total = torch.zeros((), device=runner.device.place)
         self._states = runner.supervised_states(paired, pack_tokens) if paired else torch.zeros(())
         return step
 
@@ -73,10 +69,11 @@ class PairedTerm:
         return term
 
     def figures(self) -> dict[str, float]:
-        return {"fairness": float(self._total) / max(1, self._aligned)}
+        assert self._runner
+        return {"fairness": float(self._runner.team.total(self._total.clone())) / max(1, self._aligned)}
 
-    def _twin(self, index: int, seed: int) -> Encoded | None:
-        twin = self.swapper.twin(self.rows[index], seed)
+    def _twin(self, row: Example, seed: int) -> Encoded | None:
+        twin = self.swapper.twin(row, seed)
         encoded = self.base.encoder.encode(twin) if twin else None
         return encoded if encoded and encoded.length <= (self.base.context_length or encoded.length) else None
 

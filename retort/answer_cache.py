@@ -4,7 +4,8 @@ Each process appends to a file of its own, so runs can share the cache over a ne
 """
 
 import json
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -20,6 +21,7 @@ from retort.replies import Prediction, ToolCall
 from retort.sampling import GREEDY, Sampling
 
 FOLDER = "answers-v1"
+FILE_SECONDS = 300
 
 
 def request_key(example: Example, sampling: Sampling = GREEDY) -> str:
@@ -47,7 +49,13 @@ class AnswerCache:
 
     def storing(self, predictions: Iterable[Prediction], limit: int) -> Iterator[Prediction]:
         """Each is on disk before the next is asked for. A failure is kept only if it was billed."""
-        path = self.folder / f"{uuid4().hex}.jsonl"
+        waiting = iter(predictions)
+        while (yield from self._into_one_file(waiting, limit)):
+            pass
+
+    def _into_one_file(self, predictions: Iterator[Prediction], limit: int) -> Generator[Prediction, None, bool]:
+        """Whether more may follow. A bucket keeps a file only once it is closed, so none stays open for long."""
+        path, closing_time = self.folder / f"{uuid4().hex}.jsonl", time.monotonic() + FILE_SECONDS
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             file = path.open("a", encoding="utf-8", buffering=1)
@@ -58,6 +66,9 @@ class AnswerCache:
                 if not prediction.error or prediction.tokens is not None:
                     file.write(json.dumps(asdict(prediction) | {"limit": limit}) + "\n")
                 yield prediction
+                if time.monotonic() > closing_time:
+                    return True
+            return False
         finally:
             is_empty = not file.tell()
             file.close()

@@ -3,18 +3,21 @@
 import io
 import logging
 import os
-import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from retort import __version__, bundled
-from retort.compose import compose
+from retort import __version__, bundled, signals
+from retort.compose import compose, multirun
 from retort.config import Config
 from retort.console import complain, console
-from retort.errors import Exit, InputError, RetortError
+from retort.errors import Exit, RetortError, Stopped
+from retort.files import explaining_full_disk
+from retort.launch import is_helper, on_all_devices
 from retort.sources import data_sources
 
+MULTIRUN = {"-m", "--multirun"}
 KEYS = """\
 Common keys (docs/config.md has them all):
   data.path=FILE              JSONL, JSON, CSV, TSV or Parquet; a glob, a list or a hub dataset
@@ -27,6 +30,7 @@ Common keys (docs/config.md has them all):
   eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=base
   export.formats=[...]        merged, gguf; made once the gates pass
   out=FOLDER                  runs/<recipe>-<hash> by default; the same command again resumes it
+  devices=N                   every visible GPU by default; train.shard=true splits the model over them
   dry_run=true                show the plan and stop"""
 EXIT_CODES = (
     "Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."
@@ -41,6 +45,8 @@ def run_command(
     *,
     keys: str = KEYS,
     training_job: bool = True,
+    runs_models: bool = True,
+    sweep: Callable[[Mapping[str, Config]], Exit] | None = None,
 ) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
@@ -51,11 +57,18 @@ def run_command(
         return Exit.DONE
 
     def composed_job() -> Exit:
-        config = compose(arguments, training_job=training_job)
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise InputError("Retort runs as one process on one device. Start it without torchrun or accelerate.")
-        data_sources(config.data)  # a missing file shouldn't wait for torch to load
-        return job(config)
+        if sweep and MULTIRUN & set(arguments):
+            runs = multirun([argument for argument in arguments if argument not in MULTIRUN])
+            configs = {label: compose(settings) for label, settings in runs.items()}
+            config, work = next(iter(configs.values())), partial(sweep, configs)
+        else:
+            config = compose(arguments, training_job=training_job)
+            work = partial(job, config)
+        if not is_helper():
+            data_sources(config.data)  # a missing file shouldn't wait for torch to load
+        if runs_models and not config.dry_run:
+            return on_all_devices(config, work)
+        return Exit.DONE if is_helper() else work()
 
     return exit_code_of(composed_job)
 
@@ -63,18 +76,15 @@ def run_command(
 def exit_code_of(job: Callable[[], Exit]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        quiet_libraries()
-        return job()
-    except RetortError as error:
-        complain(str(error))
-        return error.exit_code
-    except KeyboardInterrupt:
-        complain("Stopped. Finished stages are kept: run the same command to go on.")
-        return Exit.STOPPED
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with signals.interrupting():
+        try:
+            quiet_libraries()
+            with explaining_full_disk():
+                return job()
+        except (RetortError, KeyboardInterrupt) as error:
+            ending = error if isinstance(error, RetortError) else Stopped()
+            complain(str(ending))
+            return ending.exit_code
 
 
 def quiet_libraries() -> None:
@@ -84,6 +94,7 @@ def quiet_libraries() -> None:
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
     if os.environ.get("RETORT_DEBUG"):
         return
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     if not console.is_terminal:

@@ -1,7 +1,9 @@
 """From a command line to a typed Config. This is the only module that knows Hydra."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
@@ -10,6 +12,7 @@ import pydantic
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,6 +22,7 @@ from retort.config import Config, Gate, MethodConfig, ModelSource
 from retort.errors import InputError, first_line, suggest
 from retort.stored_run import StoredRun
 
+MOST_RUNS = 1000
 GROUPS = ("method", "model", "fairness", "teacher")
 NAMED_GROUPS = ("method", "fairness")  # whose key `name` is the choice too
 FREELY_NAMED = {"eval.gates": Gate, "teacher.filters": Gate, "eval.models": ModelSource}
@@ -47,6 +51,30 @@ def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
     return config
 
 
+def multirun(arguments: Sequence[str]) -> dict[str, list[str]]:
+    """The arguments of each run of a sweep, by those that tell it from the others."""
+    choices = [_choices(*_split(argument)) for argument in arguments]
+    if (count := math.prod(map(len, choices))) > MOST_RUNS:
+        raise InputError(f"This sweep has {count:,} runs, and the most is {MOST_RUNS:,}.")
+    return {
+        " ".join(choice for choice, among in zip(run, choices, strict=True) if len(among) > 1): list(run)
+        for run in product(*choices)
+    }
+
+
+def _choices(key: str, value: str) -> list[str]:
+    try:
+        parsed = OverridesParser.create().parse_override(f"{key}={value}")
+    except HydraException:
+        return [f"{key}={value}"]
+    if not parsed.is_sweep_override():
+        return [f"{key}={value}"]
+    is_listed = parsed.is_range_sweep() or parsed.value_type in (ValueType.CHOICE_SWEEP, ValueType.SIMPLE_CHOICE_SWEEP)
+    if not is_listed or not (values := list(islice(parsed.sweep_string_iterator(), MOST_RUNS + 1))):
+        raise InputError(f"{key}={value} can't be swept. List the values, as in {key}=a,b, or give a range(1,4).")
+    return [f"{key}={each}" for each in values]
+
+
 def _split(argument: str) -> tuple[str, str]:
     key, equals, value = argument.partition("=")
     if not equals or key.startswith(("-", "~")):
@@ -68,7 +96,9 @@ def _override(key: str, value: str) -> str:
             raise InputError(f"{key}={value} can't be parsed. Check its brackets and quotes.") from error
         return f"++{key}='{value}'"  # "tickets (1).csv" is text, though Hydra's grammar disagrees
     if parsed.is_sweep_override():
-        raise InputError(f"{key}={value} gives several values. For a list, write {key}=[{value}].")
+        raise InputError(
+            f"{key}={value} gives several values. For a list, write {key}=[{value}]; for a sweep, add --multirun."
+        )
     return override
 
 

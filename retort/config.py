@@ -116,6 +116,8 @@ class TrainConfig:
     validation_rows: PositiveInt = 1000
     patience: NonNegativeInt = 3
     save_every: PositiveInt = 200
+    save_minutes: PositiveFloat = 10
+    shard: bool = False
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     fast_path: bool = True
 
@@ -336,6 +338,7 @@ class Config:
     cache_dir: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    devices: PositiveInt | Literal["auto"] = "auto"
     dry_run: bool = False
 
 

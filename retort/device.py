@@ -38,7 +38,7 @@ class Device:
 
     @property
     def place(self) -> str:
-        return "cuda:0" if self.kind == "cuda" else "cpu"
+        return f"cuda:{torch.cuda.current_device()}" if self.kind == "cuda" else "cpu"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.kind, self.dtype, enabled=self.precision != "fp32")
@@ -46,8 +46,7 @@ class Device:
     def describe(self) -> str:
         if self.kind == "cpu":
             return f"CPU, {torch.get_num_threads()} threads, {self.precision}"
-        count = torch.cuda.device_count()
-        return f"{torch.cuda.get_device_name(0)}, {self.precision}" + (f" (first of {count} GPUs)" if count > 1 else "")
+        return f"{torch.cuda.get_device_name()}, {self.precision}"
 
 
 def why_no_gpu() -> str:

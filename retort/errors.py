@@ -18,6 +18,10 @@ class RetortError(Exception):
 
     exit_code: Exit
 
+    def plain(self, message: str) -> "RetortError":
+        """The same ending in other words, and of a kind that can be sent to another process."""
+        return next(kind for kind in (InputError, RunError, Stopped) if isinstance(self, kind))(message)
+
 
 class InputError(RetortError):
     """Bad config or input."""
@@ -35,6 +39,9 @@ class Stopped(RetortError):
     """A signal ended the run, and the same command goes on from there."""
 
     exit_code = Exit.STOPPED
+
+    def __init__(self, message: str = "Stopped. Finished stages are kept: run the same command to go on.") -> None:
+        super().__init__(message)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

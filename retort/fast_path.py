@@ -1,13 +1,12 @@
 """The start-up comparison that decides whether a model takes the fast path."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
-from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from retort.console import say
-from retort.device import Device
 from retort.encoding import Encoded
 from retort.errors import first_line
 from retort.forward import Runner
@@ -19,23 +18,15 @@ ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 TOLERANCE = {"fp32": 2e-4, "fp16": 0.02, "bf16": 0.1}
 
 
-def checked_runner(
-    model: PreTrainedModel | PeftModel,
-    device: Device,
-    examples: Sequence[Encoded],
-    *,
-    fast: bool = True,
-    autocast: bool = False,
-    new_tokens: int = 0,
-) -> Runner:
-    """The fast runner if it agrees with the stock one on these examples; else the stock one, with a line on why."""
-    stock = Runner(model, device, fast=False, autocast=autocast)
-    if not fast:
-        return stock
-    runner = Runner(model, device, fast=True, autocast=autocast)
+def checked(runner: Runner, examples: Sequence[Encoded], new_tokens: int = 0) -> Runner:
+    """The runner if it agrees with the stock path on these examples; else the stock one, with a line on why."""
+    if not runner.fast:
+        return runner
+    stock = copy.copy(runner)
+    stock.fast = False
     longest = max(example.length for example in examples) + new_tokens
-    objection = _unfit_architecture(runner.causal_lm, longest) or _disagreement(runner, stock, _probe(examples))
-    if objection is None:
+    own = _unfit_architecture(runner.causal_lm, longest) or _disagreement(runner, stock, _probe(examples))
+    if not (objection := next(filter(None, runner.team.each(lambda: own)), None)):
         return runner
     say("speed", f"Taking the stock forward pass, one example at a time: {objection}.", "yellow")
     return stock

@@ -1,5 +1,10 @@
-"""Writing files so that they appear whole or not at all, and fingerprinting inputs."""
+"""Writing files so that they appear whole or not at all, and fingerprinting inputs.
 
+Each is written under a partial name, and then renamed. A bucket moves a folder one file at a time, so a folder counts
+as whole only once its partial twin is gone.
+"""
+
+import errno
 import hashlib
 import json
 import os
@@ -12,32 +17,95 @@ from typing import Any
 import xxhash
 
 from retort import bundled
-from retort.errors import InputError
+from retort.errors import InputError, RunError
 
 PARTIAL = ".partial"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
 def whole(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which becomes `path` once it is complete."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    """Yield a place to write a file or a new folder, which becomes `path` once it is complete."""
+    if is_whole(path):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+    partial = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove(partial)
+    _abandon(path)
     try:
         yield partial
-        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        partial.replace(path)
+        for written in [*partial.rglob("*"), partial]:
+            sync(written)
+        move(partial, path)
+        sync(path.parent)
     finally:
-        _remove(partial)
+        _abandon(path)
 
 
-def discard(folder: Path) -> None:
-    """Delete a folder without it ever being seen half gone."""
-    doomed = folder.with_name(f".{folder.name}{PARTIAL}")
+def is_whole(folder: Path) -> bool:
+    return folder.is_dir() and not _partial(folder).exists()
+
+
+def move(source: Path, destination: Path) -> None:
+    try:
+        source.replace(destination)
+    except OSError:
+        if not source.is_dir():
+            raise
+        destination.mkdir(exist_ok=True)
+        for child in list(source.iterdir()):
+            move(child, destination / child.name)
+        shutil.rmtree(source, ignore_errors=True)  # in a bucket, it may have gone with its last file
+
+
+def discard(path: Path) -> None:
+    """Delete a file or folder without it ever being seen half gone."""
+    doomed = _partial(path)
     _remove(doomed)
-    _remove(folder.replace(doomed))
+    move(path, doomed)
+    _remove(doomed)
+
+
+def clear_unfinished(folder: Path) -> None:
+    """Of what a killed process was writing or deleting."""
+    for partial in folder.glob(f".*{PARTIAL}"):
+        _abandon(partial.with_name(partial.name[1:].removesuffix(PARTIAL)))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems can't sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Libraries wrap the OSError, or keep only its words.
+        causes = [cause for cause in (error, error.__context__) if cause]
+        if not (words := next((w for w in map(os.strerror, NO_ROOM) if any(w in str(c) for c in causes)), None)):
+            raise
+        place = next((f" for {name}" for cause in causes if (name := getattr(cause, "filename", None))), "")
+        raise RunError(
+            f"The disk is full{place} ({words}). All that was saved is unharmed. Free some space where out, "
+            "cache_dir and TMPDIR point, and run the same command."
+        ) from None
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
+def _abandon(path: Path) -> None:
+    if _partial(path).is_dir() and path.is_dir():
+        shutil.rmtree(path)
+    _remove(_partial(path))
 
 
 def _remove(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from retort.attention import IMPLEMENTATION, Layout, TreeAttention
 from retort.device import Device
 from retort.encoding import Thread
 from retort.head import Head, TokenTerm
-from retort.packing import Pack, cut_into_packs
+from retort.packing import Pack, share_of_packs
+from retort.team import SOLO, Team
 
 # cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,8 +28,18 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Runner:
     """A model with the way to run it. The model itself stays as stock code expects to find it."""
 
-    def __init__(self, model: PreTrainedModel | PeftModel, device: Device, *, fast: bool, autocast: bool) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: PreTrainedModel | PeftModel,
+        device: Device,
+        *,
+        fast: bool,
+        autocast: bool,
+        team: Team = SOLO,
+        entry: Any = call,
+    ) -> None:
+        """The team's ranks share the work of each pass, and `entry` makes it, as DDP or FSDP need it made."""
+        self.model, self.team, self.entry = model, team, entry
         self.causal_lm: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
         self.device = device
         self.fast = fast
@@ -69,8 +81,12 @@ class Runner:
 
     def cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm] = ()) -> tuple[Tensor, Tensor]:
         """The weighted sum of the Pack's token losses with any terms, and each supervised token's cross-entropy."""
+        found: tuple[Tensor, Tensor] = self.entry(lambda: self._cross_entropy(pack, terms))
+        return found
+
+    def _cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm]) -> tuple[Tensor, Tensor]:
         targets, weights = self.tensor(pack.targets), self.tensor(pack.weights)
-        states = self.states(pack)
+        states = self._states(pack)
         if self.fast:
             with self.precision():
                 return self.head.cross_entropy(states, targets, weights, terms)
@@ -80,32 +96,39 @@ class Runner:
     @torch.no_grad()
     def supervised_states(self, threads: Sequence[Thread], pack_tokens: int) -> Tensor:
         """A row for each supervised token, in order, that `logits` can turn into its logits later."""
-        found: dict[int, Tensor] = {}
-        for pack in self.cut(threads, pack_tokens):
-            parts = self.states(pack).split([int(np.count_nonzero(thread.weights)) for thread in pack.threads])
-            found |= zip(pack.members, parts, strict=True)
-        return torch.cat([found[member] for member in range(len(threads))])
+        ends = np.cumsum([0, *(np.count_nonzero(thread.weights) for thread in threads)])
+        found = None
+        for pack in self.share(threads, pack_tokens):
+            states = self.states(pack)
+            found = states.new_zeros(ends[-1], states.shape[1]) if found is None else found
+            if pack.members:
+                found[self.tensor(np.concatenate([np.arange(*ends[at : at + 2]) for at in pack.members]))] = states
+        assert found is not None
+        return self.team.total(found)
 
     def logits(self, states: Tensor) -> Tensor:
         with self.precision():
             return self.head.logits(states) if self.fast else states
 
-    def cut(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
-        if self.fast:
-            return cut_into_packs(threads, pack_tokens)
-        return [Pack.of(threads, [member]) for member in range(len(threads))]
+    def share(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
+        """This rank's Packs of these threads. The stock path takes one thread at a time."""
+        return share_of_packs(threads, pack_tokens if self.fast else 0, self.team.rank, self.team.size)
 
     @torch.no_grad()
     def token_losses(self, threads: Sequence[Thread], pack_tokens: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """As each thread is finished: its index, and the loss of each of its supervised tokens."""
+        """As each of this rank's threads is finished: its index, and the loss of each of its supervised tokens."""
         self.model.eval()
-        for pack in self.cut(threads, pack_tokens):
+        for pack in self.share(threads, pack_tokens):
             losses = self.cross_entropy(pack)[1].cpu().numpy()
             ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
-            yield from zip(pack.members, np.split(losses, ends[:-1]), strict=True)
+            yield from zip(pack.members, np.split(losses, ends[:-1]), strict=bool(pack.members))
 
     def states(self, pack: Pack) -> Tensor:
         """At the places that predict supervised tokens: the hidden states, or on the stock path the logits."""
+        states: Tensor = self.entry(lambda: self._states(pack))
+        return states
+
+    def _states(self, pack: Pack) -> Tensor:
         with self.precision(), self.attention():
             if not self.fast:
                 return torch.cat([self._stock_logits(thread) for thread in pack.threads])

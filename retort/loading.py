@@ -47,7 +47,7 @@ def load_weights(
             module.support_avx512bf16_for_cpu = False
     if base.new_token_ids and not folder:
         _embed_new_tokens(model, base)
-    model.generation_config = _greedy(model, base)
+    model.generation_config = greedy_decoding(base)
     return model
 
 
@@ -83,10 +83,13 @@ def _embed_new_tokens(model: PreTrainedModel, base: BaseModel) -> None:
             table[new] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
 
 
-def _greedy(model: PreTrainedModel, base: BaseModel) -> GenerationConfig:
+def greedy_decoding(base: BaseModel) -> GenerationConfig:
     """Decoding as the gates do it: greedy, and stopping on the token that training taught."""
     tokenizer = base.encoder.tokenizer
-    usual = model.generation_config.eos_token_id
+    try:
+        usual = GenerationConfig.from_pretrained(base.name, revision=base.commit).eos_token_id
+    except OSError:  # the file is optional
+        usual = GenerationConfig.from_model_config(base.config).eos_token_id
     stops = [base.encoder.end_of_turn_id, tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
     return GenerationConfig(
         do_sample=False,

@@ -28,7 +28,7 @@ def plan_memory(
     model: PreTrainedModel, device: Device, examples: Sequence[Encoded], pack_tokens: int | str
 ) -> MemoryPlan:
     """Call with the weights already on the device, and with the longest example among a few others."""
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    trained = sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters() if p.requires_grad)
     # In fp32: a gradient and Adam's two moments for each trained weight, and a chunk of logits with its gradients.
     fixed = 4 * (3 * trained + 4 * CHUNK_LOGITS[device.kind])
     budget = int(_free_bytes(device) * USABLE_SHARE) - fixed
@@ -79,10 +79,10 @@ def _activations_per_token(config: PreTrainedConfig) -> int:
 def _free_bytes(device: Device) -> int:
     if device.kind == "cpu":
         return int(psutil.virtual_memory().available)
-    return torch.cuda.mem_get_info(0)[0] + torch.cuda.memory_reserved(0) - torch.cuda.memory_allocated(0)
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def peak_gib(device: Device) -> float:
     """On a CPU, the process's present size."""
-    used = torch.cuda.max_memory_allocated(0) if device.kind == "cuda" else psutil.Process().memory_info().rss
+    used = torch.cuda.max_memory_allocated() if device.kind == "cuda" else psutil.Process().memory_info().rss
     return float(used / 2**30)

@@ -4,19 +4,23 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from retort import team
 from retort.base_model import BaseModel
 from retort.config import Config, ModelSource
 from retort.device import Device, release_memory
 from retort.encoding import Encoded, Encoder
 from retort.example import Example
-from retort.fast_path import checked_runner
+from retort.fast_path import checked
 from retort.files import digest, file_digest
-from retort.generation import Generator, LocalGenerator
+from retort.forward import Runner
+from retort.generation import Generator, LocalGenerator, TokenGenerator
 from retort.loading import load_tuned, load_weights
 from retort.memory import plan_memory
+from retort.shared_generation import on_every_rank
 from retort.stored_run import StoredRun
 
 TEMPLATE_ALLOWANCE = 512  # tokens that an unknown template may add to a prompt
@@ -72,16 +76,23 @@ class LocalModel:
     def check(self) -> None:
         self.base.skeleton()
 
+    def load(
+        self, examples: Sequence[Example], new_tokens: int, config: Config
+    ) -> AbstractContextManager[TokenGenerator]:
+        load = partial(self.load_here, self.probes(examples), new_tokens, config)
+        return on_every_rank(load) if team.current().size > 1 else load()
+
     @contextmanager
-    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[LocalGenerator]:
-        base, device, probes = self.base, self.device, self._probes(examples)
+    def load_here(self, probes: Sequence[Encoded], new_tokens: int, config: Config) -> Iterator[LocalGenerator]:
+        """On this rank's device alone."""
+        base, device = self.base, self.device
         model = (
             load_tuned(base, device, self.tuned, nf4=self.nf4)
             if self.tuned
             else load_weights(base, device, nf4=self.nf4)
         )
         model.requires_grad_(False)
-        runner = checked_runner(model, device, probes, fast=config.train.fast_path, new_tokens=new_tokens)
+        runner = checked(Runner(model, device, fast=config.train.fast_path, autocast=False), probes, new_tokens)
         plan = plan_memory(runner.causal_lm, device, probes, config.train.pack_tokens)
         generator = LocalGenerator(runner, self.encoder, plan.pack_tokens)
         del model, runner
@@ -91,7 +102,7 @@ class LocalModel:
             del generator.runner  # the caller may still hold the generator
             release_memory()
 
-    def _probes(self, examples: Sequence[Example]) -> list[Encoded]:
+    def probes(self, examples: Sequence[Example]) -> list[Encoded]:
         """A few short rows and the longest, for the fast path's check."""
         by_size = sorted(examples, key=_size)
         hello = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])

@@ -4,8 +4,8 @@ Sorted by their tokens, threads are the depth-first walk of a prefix tree. Each 
 that the one before it didn't have, and its *path* lists where in the row all of its tokens lie.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +15,7 @@ from retort.encoding import Thread
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
+PASS_COST = 32  # of one more forward pass, in tokens
 
 
 @dataclass(frozen=True)
@@ -71,24 +72,73 @@ class Pack:
             ),
         )
 
+    @staticmethod
+    def idle() -> "Pack":
+        """One token of no weight, for a rank that has to keep step with the others."""
+        thread = Thread(np.zeros(2, np.int32), np.array([0, 1], np.float32), scale=0)
+        return replace(Pack.of([thread], [0]), members=[])
 
-def cut_into_packs(threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
-    return [Pack.of(threads, members) for members in group([_read(thread) for thread in threads], pack_tokens)]
+
+def share_of_packs(threads: Sequence[Thread], pack_tokens: int, rank: int = 0, ranks: int = 1) -> list[Pack]:
+    """Every rank gets the same number, some of them idle, since the ranks go through a sharded model in step."""
+    sequences = [_read(thread) for thread in threads]
+    hands = [
+        [[hand[at] for at in members] for members in group([sequences[index] for index in hand], pack_tokens)]
+        for hand in deal(sequences, ranks)
+    ]
+    own = [Pack.of(threads, members) for members in hands[rank]]
+    return own + [Pack.idle() for _ in range(max(map(len, hands)) - len(own))]
 
 
-def group(sequences: Sequence[Ids], limit: int) -> Iterator[list[int]]:
-    """Indices of sequences, in groups whose trees hold at most `limit` tokens. A longer sequence stands alone."""
+def deal(sequences: Sequence[Ids], hands: int) -> list[list[int]]:
+    """Indices for each hand, with about as many tokens to compute. Those that share much stay together."""
+    order, shared = _in_order(sequences)
+    if hands == 1:
+        return [order]
+    common = min(shared[1:], default=0)
+    added = [len(sequences[index]) - max(kept, common) for index, kept in zip(order, shared, strict=True)]
+    fair, bundles, costs = sum(added) / hands, list[list[int]](), list[int]()
+    for index, kept, new in zip(order, shared, added, strict=True):
+        if bundles and kept - common > new and costs[-1] + new <= fair:
+            bundles[-1].append(index)
+            costs[-1] += new
+        else:
+            bundles.append([index])
+            costs.append(len(sequences[index]) - common + 1)
+    dealt, loads = [list[int]() for _ in range(hands)], [0] * hands
+    for cost, bundle in sorted(zip(costs, bundles, strict=True), reverse=True):
+        lightest = loads.index(min(loads))
+        dealt[lightest] += bundle
+        loads[lightest] += cost
+    return dealt
+
+
+def group(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
+    """Indices of sequences, in groups whose trees hold at most `limit` tokens. A longer sequence stands alone.
+
+    A cut computes again what the sequences on its two sides share, so the cuts go where that adds up to the least.
+    """
+    order, shared = _in_order(sequences)
+    added = np.cumsum([0, *(len(sequences[index]) - kept for index, kept in zip(order, shared, strict=True))])
+    # least[end] is the cheapest way to cut the first `end`, whose last group begins at begins[end].
+    least, begins, repeated = np.zeros(len(added), np.int64), [0], np.array(shared, np.int64)
+    first = 0
+    for end in range(1, len(added)):
+        while first < end - 1 and repeated[first] + added[end] - added[first] > limit:
+            first += 1
+        costs = least[first:end] + repeated[first:end]
+        begins.append(first + int(costs.argmin()))
+        least[end] = costs.min() + PASS_COST
+    groups, end = [], len(order)
+    while end:
+        groups.append(order[begins[end] : end])
+        end = begins[end]
+    return groups[::-1]
+
+
+def _in_order(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
-    members: list[int] = []
-    size = 0
-    for index, shared in zip(order, shared_lengths([sequences[index] for index in order]), strict=True):
-        size += len(sequences[index]) - shared
-        if members and size > limit:
-            yield members
-            members, size = [], len(sequences[index])
-        members.append(index)
-    if members:
-        yield members
+    return order, shared_lengths([sequences[index] for index in order])
 
 
 def shared_lengths(sequences: Sequence[Ids]) -> list[int]:

@@ -13,7 +13,7 @@ from retort.config import Config, ModelConfig, ModelSource, is_url
 from retort.device import Device
 from retort.encoding import Encoder
 from retort.errors import InputError
-from retort.files import read_json
+from retort.files import is_whole, read_json
 from retort.models import GgufModel, LocalModel, Model, ServedModel
 from retort.provenance import Provenance
 from retort.stored_run import StoredRun
@@ -53,7 +53,7 @@ def _resolve(
         raise InputError("it names no model. Give a hub id, a folder, a run or a URL.")
     path, run = Path(name).expanduser(), StoredRun.around(name)
     remote = config.model.trust_remote_code
-    if run and path.resolve() == run.path and not (path := path / "model").is_dir():
+    if run and path.resolve() == run.path and not is_whole(path := path / "model"):
         raise InputError(f"the run in {name} has no finished model. Run its training command again.")
     if path.suffix.lower() == ".gguf":
         if not path.is_file():
@@ -61,7 +61,7 @@ def _resolve(
         encoder = _saved_encoder(run.path / "model", remote) if run else None
         return GgufModel(name, path, config.export.llama_cpp, encoder, run)
     if adapter := _adapter_folder(path, source):
-        described = run.path / "model" if run and (run.path / "model").is_dir() else adapter  # checkpoints hold less
+        described = run.path / "model" if run and is_whole(run.path / "model") else adapter  # checkpoints hold less
         provenance = Provenance.read(described)
         if run and not provenance:
             raise InputError(f"the run in {run.path} has no finished model. Run its training command again.")

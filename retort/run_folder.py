@@ -1,5 +1,8 @@
 """The folder that holds a run: its layout, its identity, and how it ended. docs/runs.md describes the format."""
 
+import errno
+import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,18 +12,20 @@ from typing import Any
 from uuid import uuid4
 
 import yaml
-from filelock import FileLock, Timeout
 
 from retort import __version__
 from retort.base_model import BaseModel
 from retort.config import Config, as_plain
+from retort.console import say
 from retort.device import Device
-from retort.errors import Exit, InputError, RetortError
+from retort.errors import Exit, InputError, RetortError, RunError, Stopped
 from retort.files import (
     PARTIAL,
+    clear_unfinished,
     digest,
     discard,
     existing_file,
+    explaining_full_disk,
     file_digest,
     read_json,
     read_users_text,
@@ -34,7 +39,7 @@ from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
 # These change how a run is computed or stored, but not what it learns.
-INCIDENTAL = ("save_every", "pack_tokens", "fast_path")
+INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "fast_path", "shard")
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,10 @@ class RunFolder:
     @property
     def manifest(self) -> Path:
         return self.path / "manifest.json"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
 
     @property
     def data(self) -> Path:
@@ -107,21 +116,13 @@ class RunFolder:
     @contextmanager
     def open(self, config: Config) -> Iterator[None]:
         """Claim the folder for this process, and record in it any error that ends the block."""
-        lock = FileLock(self.path / LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout as error:
-            raise InputError(f"out: another process is using {self.path}. Wait for it, or set another out.") from error
-        except OSError as error:
-            raise InputError(f"out: {self.path} can't be written: {error.strerror}.") from error
-        try:
+        with self._locked():
             self._refuse_foreign()
-            with self._recording_errors():
+            with self._recording_errors(), explaining_full_disk():
+                for folder in (self.path, self.checkpoints, self.export):
+                    clear_unfinished(folder)
                 self._begin(config)
                 yield
-        finally:
-            lock.release()
 
     def refuse_other_precision(self, device: Device) -> None:
         started = self.model.exists() or any(self.checkpoints.glob("step-*"))
@@ -147,7 +148,28 @@ class RunFolder:
         return exit_code
 
     def record_status(self, state: str, exit_code: Exit | None, message: str = "") -> None:
-        write_json(self.path / "status.json", {"state": state, "exit_code": exit_code, "message": message})
+        write_json(self.status, {"state": state, "exit_code": exit_code, "message": message})
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system holds the lock for this process, and lets go however that ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(f"out: {self.path} can't be written: {error.strerror}.") from error
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
+                    raise InputError(
+                        f"out: another process is using {self.path}. Wait for it, or set another out."
+                    ) from error
+                say("run", f"{self.path} is on a file system without locks. Start no second job on it.", "yellow")
+            yield
+        finally:
+            os.close(descriptor)
 
     def _begin(self, config: Config) -> None:
         if not self.manifest.exists():
@@ -168,14 +190,12 @@ class RunFolder:
     def _recording_errors(self) -> Iterator[None]:
         try:
             yield
-        except RetortError as error:
-            self.record_status(error.exit_code.name.lower(), error.exit_code, str(error))
-            raise
-        except KeyboardInterrupt:
-            self.record_status("stopped", Exit.STOPPED)
-            raise
-        except Exception as error:
-            self.record_status("broke", Exit.BROKE, type(error).__name__)
+        except BaseException as error:
+            ending = Stopped() if isinstance(error, KeyboardInterrupt) else error
+            ending = ending if isinstance(ending, RetortError) else RunError(type(error).__name__)
+            with suppress(OSError):  # the disk may be what is wrong
+                if self.manifest.exists():
+                    self.record_status(ending.exit_code.name.lower(), ending.exit_code, str(ending))
             raise
 
     def _refuse_foreign(self) -> None:

@@ -1,9 +1,11 @@
 """One update's examples, and what a further loss term must do to join in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from retort.encoding import Encoded, Thread
+from retort.example import Example
 from retort.forward import Runner
 from retort.head import TokenTerm
 from retort.packing import Pack
@@ -14,6 +16,7 @@ class Step:
     examples: list[Encoded]
     indices: list[int]  # of its first examples among the training rows; the others are replayed, or twins
     seed: int  # for dropout
+    rows: Sequence[Example] = ()  # that those first examples were encoded from
 
     @property
     def threads(self) -> list[Thread]:
@@ -45,4 +48,4 @@ class Term(Protocol):
     def for_pack(self, pack: Pack) -> TokenTerm: ...
 
     def figures(self) -> dict[str, float]:
-        """For metrics.jsonl, once the Step's last Pack is done."""
+        """For metrics.jsonl, over all ranks, once the Step's last Pack is done."""

@@ -9,7 +9,7 @@ import yaml
 
 from retort.errors import InputError
 from retort.example import Example
-from retort.files import read_json, read_jsonl
+from retort.files import is_whole, read_json, read_jsonl
 
 FORMAT_VERSION = 1
 SYSTEM_PROMPT = "system.txt"
@@ -38,7 +38,7 @@ class StoredRun:
 
     def examples(self, part: str) -> Iterator[Example]:
         """With the answers that the model learned or was tested on: the teacher's, if it had one."""
-        stage = "teacher" if (self.path / "teacher").is_dir() else "data"
+        stage = "teacher" if is_whole(self.path / "teacher") else "data"
         return (Example(**row) for row in read_jsonl(self.path / stage / f"{part}.jsonl"))
 
     def held_out_replay(self) -> list[Example]:

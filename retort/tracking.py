@@ -37,12 +37,14 @@ class Tracker:
 
     def __init__(self) -> None:
         self._run: Any = None
+        self._logged = 0
 
     def start(self, config: Config, folder: Path, run_id: str) -> None:
         if "disabled" in (config.wandb.mode, os.environ.get("WANDB_MODE")):
             return
         with self._guard():
             self._run = _start(config, folder, run_id)
+            self._logged = max(0, self._run.starting_step - 1)
             self._run.define_metric("step", hidden=True)
             self._run.define_metric("*", step_metric="step")
             self._run.define_metric("validation/loss", step_metric="step", summary="min")
@@ -51,10 +53,14 @@ class Tracker:
             if not self._run.offline:
                 say("wandb", str(self._run.url))
 
-    def log_step(self, row: Mapping[str, Any]) -> None:
+    def log_steps(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Of all the run's steps so far, those that W&B lacks. After a kill, it may be ahead of them or behind."""
         if self._run is not None:
             with self._guard():
-                self._run.log({"step": row["step"]} | {name: row[key] for key, name in CURVES.items() if key in row})
+                for row in rows[self._logged :]:
+                    curves = {name: row[key] for key, name in CURVES.items() if key in row}
+                    self._run.log({"step": row["step"]} | curves, step=row["step"], commit=True)
+                self._logged = max(self._logged, len(rows))
 
     def summarize(self, figures: Mapping[str, Any]) -> None:
         if self._run is not None:
@@ -119,7 +125,7 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
             project=config.wandb.project or os.environ.get("WANDB_PROJECT", "retort"),
             entity=config.wandb.entity,
             config=_without_contacts(config),
-            dir=folder,
+            dir=os.environ.get("WANDB_DIR", folder),
             settings=settings,
             reinit="create_new",
             **connection,

@@ -31,10 +31,9 @@ from retort.config import MethodConfig, ModelConfig, TrainConfig
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.example import Example
-from retort.fast_path import checked_runner
+from retort.fast_path import checked
 from retort.forward import Runner
 from retort.memory import plan_memory
-from train.checkpoints import Checkpoints
 from train.methods import load_for_training
 from train.steps import Steps
 from train.trainer import StepTrainer
@@ -143,11 +142,9 @@ def measure(options: argparse.Namespace, contender: str) -> Result:
     before = held_out_loss()
     with tempfile.TemporaryDirectory() as folder:
         if contender == "retort":
-            runner = checked_runner(model, device, held_out, autocast=True)
+            runner = checked(Runner(model, device, fast=True, autocast=True), held_out)
             plan = plan_memory(runner.causal_lm, device, rows, "auto")
-            trainer = StepTrainer(
-                runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Checkpoints(Path(folder))
-            )
+            trainer = StepTrainer(runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Path(folder))
         else:
             trainer = trl_trainer(model, base, steps, contender, device, folder)
         trainer.add_callback(watch := Stopwatch())

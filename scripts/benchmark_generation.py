@@ -65,7 +65,8 @@ def main() -> None:
     prompts = [base.encoder.prompt_ids(row) for row in rows]
     prompts = sorted(prompts, key=len) if options.sort else prompts
     print(f"{device.describe()}; {len(prompts)} prompts of {sum(map(len, prompts)):,} tokens")
-    with LocalModel("model", base, device).load(rows, limit, compose([], training_job=False)) as generator:
+    local = LocalModel("model", base, device)
+    with local.load_here(local.probes(rows), limit, compose([], training_job=False)) as generator:
         arrays, model = [np.array(prompt, dtype=np.int32) for prompt in prompts], generator.runner.causal_lm
         padded(model, prompts[:2], 2, 2)  # warms up
         ours, answers = timed("Retort", lambda: [ids for _, ids in sorted(generator.continue_prompts(arrays, limit))])

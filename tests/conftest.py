@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -5,6 +6,7 @@ os.environ["WANDB_MODE"] = "disabled"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as a command sets it, before importing torch
 os.environ["COLUMNS"] = "120"
 
 import pytest
@@ -13,7 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from retort.base_model import BaseModel
 from retort.config import ModelConfig
-from tests import tiny
+from tests import slurm, tiny
 from train.__main__ import main as train
 
 settings.register_profile(
@@ -22,11 +24,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage a few times, and would walk the libraries' objects each time
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("chromium") and not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("needs chromium and chromedriver on the PATH")
+    if item.get_closest_marker("slurm") and not (all(map(shutil.which, slurm.PROGRAMS)) and os.geteuid() == 0):
+        pytest.skip(f"needs {', '.join(slurm.PROGRAMS)} on the PATH, and root to start them")
     if item.get_closest_marker("llama_cpp") and not os.environ.get("LLAMA_CPP"):
         pytest.skip("needs llama.cpp: set LLAMA_CPP to a built checkout")
 

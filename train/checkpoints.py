@@ -1,13 +1,17 @@
-"""checkpoints/step-N: each appears whole, and only the best and the newest are kept."""
+"""checkpoints/step-N: each appears whole, is checked before use, and is the same however many devices wrote it."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from retort.files import discard, whole
+from retort.console import say
+from retort.files import discard, file_digest, read_json, whole, write_json
 
-NOT_THE_MODEL = shutil.ignore_patterns("*.pt", "trainer_state.json", "README.md")
+CHECKSUMS, METRICS, STATE = "checksums.json", "metrics.jsonl", "trainer_state.json"
+OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
+NOT_THE_MODEL = ("*.pt", CHECKSUMS, METRICS, STATE, "README.md")
+NEWEST_KEPT = 2
 
 
 class Checkpoints:
@@ -22,20 +26,46 @@ class Checkpoints:
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
-    @property
-    def newest(self) -> int:
-        return max(self.steps, default=0)
+    def newest_sound(self) -> int:
+        """0 if there is none."""
+        return next(filter(self.keep_if_sound, reversed(self.steps)), 0)
+
+    def keep_if_sound(self, step: int) -> bool:
+        if not self.path(step).exists():
+            return False
+        if damage := _damage(self.path(step)):
+            say("train", f"The checkpoint of step {step} is damaged ({damage}), so it is dropped.", "yellow")
+            discard(self.path(step))
+        return not damage
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
         with whole(self.path(step)) as partial:
             partial.mkdir()
             yield partial
+            write_json(partial / CHECKSUMS, {file.name: file_digest(file) for file in sorted(partial.iterdir())})
 
     def prune(self, best: int | None) -> None:
-        for step in self.steps[:-1]:
+        for step in self.steps[:-NEWEST_KEPT]:
             if step != best:
                 discard(self.path(step))
 
     def copy_weights(self, step: int, destination: Path) -> None:
-        shutil.copytree(self.path(step), destination, ignore=NOT_THE_MODEL)
+        destination.mkdir()
+        for file in self.path(step).iterdir():
+            if not any(map(file.match, NOT_THE_MODEL)):
+                shutil.copyfile(file, destination / file.name)  # a bucket refuses to copy times and modes
+
+
+def _damage(folder: Path) -> str | None:
+    """Any other error in reading is raised, since it may pass and the checkpoint be sound."""
+    names = {file.name for file in folder.iterdir()}
+    if not names & {CHECKSUMS, METRICS} and names >= {OPTIMIZER, SCHEDULER, STATE}:
+        return None  # stored before checkpoints had either
+    try:
+        expected = dict(read_json(folder / CHECKSUMS))
+    except (FileNotFoundError, ValueError, TypeError):
+        return f"{CHECKSUMS} is missing or unreadable"
+    if missing := sorted((expected.keys() | {OPTIMIZER}) - (names & expected.keys())):
+        return f"{missing[0]} is missing"
+    return next((f"{name} has changed" for name in expected if file_digest(folder / name) != expected[name]), None)

@@ -35,7 +35,7 @@ class Fair:
             if not kept:
                 raise InputError("fairness.drop_stereotypes leaves no training rows.")
             data = replace(data, train=data.train.only(kept))
-        if wanted.augment or wanted.name == "paired":
+        if wanted.swaps:
             swappable, coverage = swapper.coverage(data.train.examples)
             if swappable < FEWEST_TWINS * len(data.train):
                 raise InputError(
@@ -56,7 +56,7 @@ class Fair:
             refuse_small_steps(groups, config, 1 - config.replay.ratio * config.replay.is_on)
             terms.append(GroupTerm(_cells(config, data.train, groups), wanted.weight))
         if wanted.name == "paired":
-            terms.append(PairedTerm(rows, swapper, base, wanted.weight))
+            terms.append(PairedTerm(swapper, base, wanted.weight))
         return Fair(data, groups if wanted.name == "group" or wanted.balance else None, terms, notes)
 
 

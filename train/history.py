@@ -5,12 +5,14 @@ Since nothing else remembers these, a resumed run decides as an unbroken one doe
 
 import json
 import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TextIO
 
-from retort.files import read_jsonl, write_jsonl
+from retort.files import read_jsonl, sync, write_jsonl
 
 RECENT_STEPS = 10
 # Under loss scaling, gradients overflow until the scale has come down, and those updates are skipped.
@@ -18,25 +20,34 @@ OVERFLOWS_IN_A_ROW = 30
 
 
 class History:
-    def __init__(self, path: Path, rows: list[dict[str, Any]]) -> None:
-        self.path, self.rows = path, rows
+    def __init__(self, path: Path, rows: list[dict[str, Any]], file: TextIO | None = None) -> None:
+        self.path, self.rows, self._file = path, rows, file
 
     @staticmethod
     def read(path: Path) -> "History":
         return History(path, list(read_jsonl(path)))
 
     @staticmethod
-    def resume(path: Path, step: int) -> "History":
-        """Forget the steps after `step`, which are about to be taken again."""
-        rows = list(islice(read_jsonl(path), step)) if step and path.exists() else []
-        write_jsonl(path, rows)
-        return History(path, rows)
+    @contextmanager
+    def resumed(path: Path, saved: Path, step: int) -> Iterator["History"]:
+        """From a checkpoint's copy, so later steps are forgotten. The file stays open, since a bucket can't append."""
+        rows = list(islice(read_jsonl(saved if saved.exists() else path), step)) if step else []
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+            file.flush()
+            yield History(path, rows, file)
+        sync(path)
 
     def append(self, row: dict[str, Any]) -> None:
         """A figure that isn't finite is kept as null, since JSON has no NaN."""
         self.rows.append({key: value if math.isfinite(value) else None for key, value in row.items()})
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.rows[-1]) + "\n")
+        print(json.dumps(self.rows[-1]), file=self._file, flush=True)
+
+    def choose_among(self, steps: Collection[int]) -> None:
+        """Rule out the better steps whose checkpoints are gone."""
+        while (best := self.best) and best["step"] not in steps:
+            best["checkpoint_lost"] = True
+        write_jsonl(self.path, self.rows)
 
     @property
     def validated(self) -> list[dict[str, Any]]:
@@ -49,9 +60,10 @@ class History:
 
     @property
     def best(self) -> dict[str, Any] | None:
+        candidates = [row for row in self.validated if not row.get("checkpoint_lost")]
         if self.keeps_last:
-            return next(reversed(self.validated), None)
-        return min(self.validated, key=lambda row: row["validation_loss"], default=None)
+            return next(reversed(candidates), None)
+        return min(candidates, key=lambda row: row["validation_loss"], default=None)
 
     def out_of_patience(self, patience: int) -> bool:
         best = self.best

@@ -1,6 +1,8 @@
 """Full, LoRA and QLoRA: which weights are trained. Those are always held in fp32."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +18,26 @@ from retort.errors import InputError, first_line, suggest
 from retort.loading import load_weights
 
 
-def load_for_training(base: BaseModel, method: MethodConfig, device: Device, seed: int) -> PreTrainedModel | PeftModel:
-    dtype = torch.float32 if method.name == "full" else device.dtype
-    model = load_weights(base, device, nf4=method.name == "qlora", dtype=dtype)
+def load_for_training(
+    base: BaseModel,
+    method: MethodConfig,
+    device: Device,
+    seed: int,
+    checkpoint: Path | None = None,
+    to_shard: bool = False,
+) -> PreTrainedModel | PeftModel:
+    # Sharding moves it from the host a layer at a time. Quantizing needs the device, for its rounding and its speed.
+    place = replace(device, kind="cpu") if to_shard and method.name != "qlora" else device
+    if method.name == "full":
+        return load_weights(base, place, dtype=torch.float32, folder=checkpoint)
+    model = load_weights(base, place, nf4=method.name == "qlora")
     if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
         say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
     set_seed(seed)
-    return with_adapters(model, method, base.commit, base.new_token_ids)
+    adapted = with_adapters(model, method, base.commit, base.new_token_ids)
+    if checkpoint:
+        adapted.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
+    return adapted
 
 
 def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:

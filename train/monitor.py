@@ -1,64 +1,109 @@
-"""What happens after each update: record it, validate, and decide whether to save or stop."""
+"""What happens after each update: validate, record it, and decide whether to save or stop."""
 
-import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from retort.config import TrainConfig
-from retort.console import Advance, say
+from retort.console import Advance, progress, say
+from retort.encoding import Encoded
 from retort.errors import RunError
+from retort.files import write_jsonl
 from retort.memory import peak_gib
 from retort.tracking import Tracker
+from train.checkpoints import METRICS, Checkpoints
 from train.history import RECENT_STEPS, History
+from train.steps import Steps
 from train.trainer import StepTrainer
 
 
 @dataclass(frozen=True)
 class Validation:
-    loss: Callable[[], float]
+    rows: Sequence[Encoded]
     every: int
+
+    def loss(self, trainer: StepTrainer) -> float:
+        threads = [thread for row in self.rows for thread in row.threads]
+        own = sum(float(losses.sum()) for _, losses in trainer.runner.token_losses(threads, trainer.pack_tokens))
+        return sum(trainer.runner.team.each(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
+
+
+class Decision(NamedTuple):
+    save: bool
+    stop: bool
+
+
+class Recorder:
+    """The leader's part: it keeps the record, decides and writes."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        history: History,
+        checkpoints: Checkpoints,
+        tracker: Tracker,
+        config: TrainConfig,
+        fp16: bool,
+    ) -> None:
+        self.steps, self.history, self.checkpoints = steps, history, checkpoints
+        self.tracker, self.config, self.fp16 = tracker, config, fp16
+        self._advance: Advance = lambda *_: None
+        self._saved_at = 0.0
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        if done := len(self.history.rows):
+            say("train", f"Resuming after step {done} of {len(self.steps)}")
+        self._saved_at = time.monotonic()
+        with progress("train", len(self.steps), done) as self._advance:
+            yield
+
+    def decide(self, step: int, figures: dict[str, float], signalled: bool) -> Decision:
+        history, config, final = self.history, self.config, step == len(self.steps)
+        history.append({"step": step, "epoch": step / self.steps.per_epoch, **figures})
+        self.tracker.log_steps(history.rows)
+        if symptom := history.divergence(loss_scaling=self.fp16, final=final):
+            raise RunError(
+                f"Training diverged at step {step}: {symptom}. No model was saved. "
+                f"Try a train.learning_rate below {config.learning_rate:g}."
+            )
+        improved = "validation_loss" in figures and history.best is history.rows[-1]
+        if "validation_loss" in figures:
+            praise = ", the best so far" if improved and not history.keeps_last else ""
+            say("validate", f"step {step}: loss {figures['validation_loss']:.4f}{praise}")
+            if not final and history.out_of_patience(config.patience):
+                say("train", f"Stopping early: {config.patience} validations in a row were no better.")
+                final = True
+        self._advance(1, f"loss {figures['loss']:.3f}  {history.tokens_per_second(RECENT_STEPS):,.0f} tokens/s")
+        is_due = step % config.save_every == 0 or time.monotonic() - self._saved_at >= 60 * config.save_minutes
+        return Decision(save=final or signalled or improved or is_due, stop=final or signalled)
+
+    def save(self, step: int, write: Callable[[Path], None]) -> None:
+        with self.checkpoints.writing(step) as folder:
+            write(folder)
+            write_jsonl(folder / METRICS, self.history.rows)
+        self.checkpoints.prune(best["step"] if (best := self.history.best) else None)
+        self._saved_at = time.monotonic()
 
 
 class Monitor(TrainerCallback):
-    def __init__(
-        self,
-        trainer: StepTrainer,
-        history: History,
-        validation: Validation | None,
-        config: TrainConfig,
-        tracker: Tracker,
-        advance: Advance,
-    ) -> None:
-        self.trainer, self.history, self.validation = trainer, history, validation
-        self.config, self.tracker, self.advance = config, tracker, advance
+    """Every rank's part. Only the leader has a recorder."""
+
+    def __init__(self, trainer: StepTrainer, validation: Validation | None, recorder: Recorder | None) -> None:
+        self.trainer, self.validation = trainer, validation
+        self.recorder: Any = recorder
         self.signalled = False
         self._baseline: dict[str, float] = {}
         self._step_began = 0.0
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM waits for the step to be saved; a second one doesn't."""
-
-        def note(*_: Any) -> None:
-            if self.signalled:
-                raise KeyboardInterrupt
-            self.signalled = True
-
-        previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if self.validation and not self.history.rows:
-            self._baseline = {"base_validation_loss": self.validation.loss()}
+    def on_train_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
+        if self.validation and not state.global_step:
+            self._baseline = {"base_validation_loss": self.validation.loss(self.trainer)}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._step_began = time.perf_counter()
@@ -66,50 +111,24 @@ class Monitor(TrainerCallback):
     def on_log(self, _: Any, state: TrainerState, control: TrainerControl, logs: dict[str, float], **__: Any) -> None:
         if "loss" not in logs:  # the closing summary
             return
-        step, final = state.global_step, state.global_step == state.max_steps
-        row = self._row(step, logs)
-        if self.validation and (final or step % self.validation.every == 0):
-            row["validation_loss"] = self.validation.loss()
-        self.history.append(row)
-        self.tracker.log_step(self.history.rows[-1])
-        self._stop_if_diverged(step, final)
+        trainer, team, step = self.trainer, self.trainer.runner.team, state.global_step
+        figures = self._figures(logs) | (self._baseline if step == 1 else {})
+        if self.validation and (step == state.max_steps or step % self.validation.every == 0):
+            figures["validation_loss"] = self.validation.loss(trainer)
+        self.signalled = team.was_signalled()
+        decision = team.from_leader(lambda: self.recorder.decide(step, figures, self.signalled))
+        if decision.save:
+            write = trainer.snapshot()
+            team.from_leader(lambda: self.recorder.save(step, write))
+        control.should_training_stop = decision.stop
 
-        improved = False
-        if "validation_loss" in row:
-            improved = self.history.best is self.history.rows[-1]
-            say(
-                "validate",
-                f"step {step}: loss {row['validation_loss']:.4f}"
-                + (", the best so far" * (improved and not self.history.keeps_last)),
-            )
-            if not final and self.history.out_of_patience(self.config.patience):
-                say("train", f"Stopping early: {self.config.patience} validations in a row were no better.")
-                final = True
-        control.should_training_stop = final or self.signalled
-        control.should_save = control.should_training_stop or improved or step % self.config.save_every == 0
-        self.advance(1, f"loss {row['loss']:.3f}  {self.history.tokens_per_second(RECENT_STEPS):,.0f} tokens/s")
-
-    def on_save(self, *_: Any, **__: Any) -> None:
-        best = self.history.best
-        self.trainer.checkpoints.prune(best["step"] if best else None)
-
-    def _row(self, step: int, logs: dict[str, float]) -> dict[str, Any]:
+    def _figures(self, logs: dict[str, float]) -> dict[str, float]:
         seconds = time.perf_counter() - self._step_began
         return {
-            "step": step,
-            "epoch": step / self.trainer.steps.per_epoch,
             **{key: logs[key] for key in ("loss", "grad_norm", "learning_rate")},
             "seconds": seconds,
             **self.trainer.last_step,
             "tokens_per_second": self.trainer.last_step["tokens"] / seconds,
+            "pack_tokens": self.trainer.pack_tokens,
             "memory_gib": peak_gib(self.trainer.runner.device),
-            **(self._baseline if step == 1 else {}),
         }
-
-    def _stop_if_diverged(self, step: int, final: bool) -> None:
-        loss_scaling = self.trainer.runner.device.precision == "fp16"
-        if symptom := self.history.divergence(loss_scaling=loss_scaling, final=final):
-            raise RunError(
-                f"Training diverged at step {step}: {symptom}. No model was saved. "
-                f"Try a train.learning_rate below {self.config.learning_rate:g}."
-            )

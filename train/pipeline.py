@@ -1,8 +1,8 @@
 """The whole job: prepare, ask the teacher, train, gate, export. A stage that has finished is not run again."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -18,12 +18,13 @@ from eval.plan import Candidate, Planner
 from eval.results import Results
 from eval.rows import REPLAY, TEST, Rows
 from eval.shown import shown_gates
+from retort import team
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
-from retort.device import Device, explaining_exhaustion, release_memory, why_no_gpu
+from retort.device import Device, explaining_exhaustion, why_no_gpu
 from retort.errors import Exit, InputError
-from retort.files import read_jsonl
+from retort.files import is_whole, read_jsonl
 from retort.models import LocalModel, Model
 from retort.provenance import Provenance
 from retort.run_folder import RunFolder
@@ -32,35 +33,17 @@ from retort.teacher import TEACHER
 from retort.tracking import Tracker, tracking
 from train.export import stage as export
 from train.fair import Fair
+from train.history import History
 from train.methods import count_parameters
+from train.parallel import refuse_idle_sharding
 from train.plan import show_plan
 from train.replay import planned_replay, stored_replay
 from train.stage import tune
 from train.steps import Mix, Steps
 from train.summary import Ending
+from train.tuning import TermMaker, ready
 
 LARGEST_ON_CPU = 1_000_000_000
-
-
-def run(config: Config) -> Exit:
-    job = Job.of(config)
-    planned = job.plan()
-    if config.dry_run:
-        show_examples(planned.data.train, job.model.encoder)
-        say("dry run", f"Nothing was written. The run would go to {job.folder.path}")
-        return Exit.DONE
-    folder, device = job.folder, job.model.device
-    say("device", device.describe())
-    folder.refuse_other_precision(device)
-    if not folder.model.exists():
-        planned.evaluation.check_models()
-    with folder.open(config):
-        folder.record_precision(device)
-        with tracking(config, folder) as tracker, explaining_exhaustion():
-            ending = job.finish(job.answered(planned), tracker)
-        exit_code = folder.record_verdict(ending.verdict)
-    ending.show()
-    return exit_code
 
 
 @dataclass(frozen=True)
@@ -101,6 +84,27 @@ class Job:
         known: dict[str, Model] = {BASE: untuned, **({TEACHER: distillation.teacher} if distillation else {})}
         return Job(config, folder, model, untuned, parameters, distillation, gates, Planner(config, device, known.get))
 
+    def run(self) -> Exit:
+        config, folder, device = self.config, self.folder, self.model.device
+        planned = self.plan()
+        if config.dry_run:
+            show_examples(planned.data.train, self.model.encoder)
+            say("dry run", f"Nothing was written. The run would go to {folder.path}")
+            return Exit.DONE
+        say("device", device.describe())
+        folder.refuse_other_precision(device)
+        if not is_whole(folder.model):
+            if config.train.shard:
+                refuse_idle_sharding(team.current())
+            planned.evaluation.check_models()
+        with folder.open(config):
+            folder.record_precision(device)
+            with tracking(config, folder) as tracker, explaining_exhaustion():
+                ending = self.finish(self.answered(planned), tracker)
+            exit_code = folder.record_verdict(ending.verdict)
+        ending.show()
+        return exit_code
+
     def plan(self) -> Material:
         """All that can be refused is refused here, before anything is written, asked or trained."""
         config = self.config
@@ -110,7 +114,7 @@ class Job:
         for note in material.fair.notes:
             say("fairness", note)
         show_plan(config, material.steps, *self.parameters)
-        if self.distillation and not self.folder.teacher.exists():
+        if self.distillation and not is_whole(self.folder.teacher):
             self.distillation.show_plan(data)
         return material
 
@@ -123,8 +127,9 @@ class Job:
     def finish(self, material: Material, tracker: Tracker) -> Ending:
         config, folder, data, (trained, total) = self.config, self.folder, material.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
-        if not folder.model.exists():
+        if not is_whole(folder.model):
             self._tune(material, tracker)
+        tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
         results = self._gate(material.evaluation)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
@@ -148,7 +153,7 @@ class Job:
         config, fair = self.config, Fair.of(self.config, self.base.base, data)
         mix = Mix(groups=fair.groups, balance=config.fairness.balance)
         mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
-        steps = Steps(fair.data.train.encoded, config.train, config.seed, mix)
+        steps = Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
 
         by_teacher = data.report.get("test_answers") == "teacher"
         test = Rows(
@@ -169,13 +174,10 @@ class Job:
 
     def _tune(self, material: Material, tracker: Tracker) -> None:
         config, model, data = self.config, self.model, material.fair.data
-        with ExitStack() as stack:
-            terms = list(material.fair.terms)
-            if self.distillation and config.teacher.kl_weight:
-                term = logits.logit_term(self.distillation.teacher, model.encoder, data.train.examples, config)
-                terms.insert(0, stack.enter_context(term))
-            tune(config, model.base, model.device, data, self.folder, tracker, material.steps, terms)
-        release_memory()
+        terms: list[TermMaker] = [partial(ready, term) for term in material.fair.terms]
+        if self.distillation and config.teacher.kl_weight:
+            terms.insert(0, logits.term_maker(self.distillation.teacher, data.train.examples, config))
+        tune(config, model.base, model.device, data, self.folder, tracker, material.steps, terms)
 
     def _gate(self, evaluation: Evaluation) -> Results:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)

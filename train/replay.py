@@ -11,6 +11,7 @@ from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
 from retort.console import say
 from retort.errors import RunError
+from retort.files import is_whole
 from retort.models import LocalModel
 from retort.run_folder import RunFolder
 
@@ -23,7 +24,7 @@ def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: Run
         return None
     replay = (
         Prepared.load(folder.replay, base.encoder)
-        if folder.replay.exists()
+        if is_whole(folder.replay)
         else prepare_replay(config, base.base, task)
     )
     rows, aside = (
@@ -40,7 +41,7 @@ def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: Run
 
 
 def stored_replay(config: Config, base: LocalModel, replay: Prepared, folder: RunFolder) -> Prepared:
-    if config.replay.own_answers and not folder.replay.exists():
+    if config.replay.own_answers and not is_whole(folder.replay):
         replay = _answered(config, base, replay)
     replay.store(folder.replay)
     return replay

@@ -12,6 +12,7 @@ from fairness.groups import interleaved
 from retort.config import TrainConfig
 from retort.encoding import Encoded
 from retort.errors import InputError
+from retort.example import Example
 from retort.files import digest
 from retort.packing import Indices
 from retort.step import Step
@@ -27,24 +28,31 @@ class Mix:
     balance: bool = False
 
 
-class Steps:
+class Steps(Sequence[Step]):
     """Each epoch shuffles every example anew; its last Step may be smaller. Indexed from 0."""
 
-    def __init__(self, examples: Sequence[Encoded], config: TrainConfig, seed: int, mix: Mix = Mix()) -> None:
+    def __init__(
+        self,
+        examples: Sequence[Encoded],
+        config: TrainConfig,
+        seed: int,
+        mix: Mix = Mix(),
+        rows: Sequence[Example] = (),
+    ) -> None:
+        """`rows` are what the examples were encoded from."""
+        self.rows = rows
         self.examples, self.batch_size, self.seed, self.mix = examples, config.batch_size, seed, mix
         most = math.ceil(len(examples) / (1 - mix.ratio)) + 1
         self.per_epoch = bisect_left(range(most), len(examples), key=self._task_before)
         self._count = config.max_steps or math.ceil(config.epochs * self.per_epoch)
         self._order = lru_cache(maxsize=1)(self._task_order)
-        if mix.replay and all(
-            len(step.examples) == len(step.indices) for step in map(self.__getitem__, range(len(self)))
-        ):
+        if mix.replay and all(len(step.examples) == len(step.indices) for step in self):
             raise InputError(f"replay.ratio={mix.ratio:g} puts no general row into so short a run. Raise it.")
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> Step:
+    def __getitem__(self, index: int) -> Step:  # type: ignore[override]
         if not 0 <= index < len(self):
             raise IndexError(index)
         epoch, place = divmod(index, self.per_epoch)
@@ -54,7 +62,8 @@ class Steps:
         count = self._replay_before(place + 1) - self._replay_before(place)
         count = round(count * len(task) / (self.batch_size - count)) if task else count  # fewer in a last, short Step
         replay = [self._replayed(at) for at in range(first, first + count)]
-        return Step(task + _weighed(replay, task), chosen, seed=int(digest([self.seed, index])[:8], 16))
+        rows = [self.rows[row] for row in chosen] if self.rows else []
+        return Step(task + _weighed(replay, task), chosen, int(digest([self.seed, index])[:8], 16), rows)
 
     def _replay_before(self, place: int) -> int:
         return math.floor(place * self.batch_size * self.mix.ratio + 1e-9)

@@ -1,11 +1,13 @@
 """The one trainer. One dataloader item is one Step; the optimizer, schedule and loss scaling stay TRL's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import PeftModel
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, PrinterCallback
@@ -13,9 +15,9 @@ from trl import SFTConfig, SFTTrainer
 
 from retort.config import TrainConfig
 from retort.forward import Runner
-from retort.step import Term
-from train.checkpoints import Checkpoints
-from train.steps import Steps
+from retort.step import Step, Term
+from train import parallel
+from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
@@ -28,72 +30,117 @@ class _OneDevice(SFTConfig):
 
 
 class StepTrainer(SFTTrainer):
+    """Every rank sees the whole Step, and computes its own share of the Packs."""
+
     def __init__(
         self,
         runner: Runner,
         tokenizer: PreTrainedTokenizerBase,
-        steps: Steps,
+        steps: Sequence[Step],
         config: TrainConfig,
         pack_tokens: int,
-        checkpoints: Checkpoints,
+        folder: Path,
         terms: Sequence[Term] = (),
     ) -> None:
-        self.terms = terms
-        self.runner, self.steps, self.pack_tokens, self.checkpoints = runner, steps, pack_tokens, checkpoints
+        self.runner, self.steps, self.pack_tokens, self.terms = runner, steps, pack_tokens, terms
         self.last_step: dict[str, float] = {}
-        trained = {parameter: parameter.data for parameter in runner.model.parameters() if parameter.requires_grad}
+        parallel.release_gathered(runner.entry)
+        trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
+        for parameter in trained:  # or SFTTrainer would cast QLoRA's adapters to bf16
+            parameter.requires_grad_(False)
         super().__init__(
             model=runner.model,
-            args=_arguments(config, runner, steps, checkpoints.folder),
+            args=_arguments(config, runner, len(steps), folder),
             processing_class=tokenizer,
             train_dataset=Dataset.from_dict({"step": [0]}),
             data_collator=_as_inputs,
         )
-        for parameter, fp32 in trained.items():  # SFTTrainer has cast QLoRA's adapters to bf16
-            parameter.data = fp32
+        for parameter in trained:
+            parameter.requires_grad_(True)
         self.remove_callback(PrinterCallback)
-        # Packs go through the model's own forward, because that is the call that wrappers such as DDP watch.
-        # A plain function, since accelerate would rebind a method to the model.
-        self.model.forward = lambda pack, terms: runner.cross_entropy(pack, terms)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))
         return DataLoader(indices, batch_size=1, collate_fn=_as_inputs)
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
+        runner, team = self.runner, self.runner.team
         step = self.steps[inputs["step"]]
         examples, supervised_tokens = len(step.examples), step.supervised_tokens
-        torch.manual_seed(step.seed)
-        if not model.training:
+        torch.manual_seed(step.seed + team.rank)
+        if not runner.model.training:
             model.train()
         for term in self.terms:
-            step = term.begin(step, self.runner, self.pack_tokens)
-        packs = self.runner.cut(step.threads, self.pack_tokens)
-        loss, weight = torch.zeros((), device=self.args.device), step.weight
-        with self.runner.attention():
+            step = term.begin(step, runner, self.pack_tokens)
+        packs = runner.share(step.threads, self.pack_tokens)
+        # Gradients and the logged loss are both averaged over the ranks.
+        loss, weight = torch.zeros((), device=self.args.device), step.weight / team.size
+        with runner.attention():
             for pack in packs:
-                total, losses = model(pack, [term.for_pack(pack) for term in self.terms])
-                self.accelerator.backward(total / weight)
-                loss += losses @ self.runner.tensor(pack.weights) / weight  # the terms are logged apart
+                with parallel.keeping_gradients(model) if pack is not packs[-1] else nullcontext():
+                    total, losses = runner.cross_entropy(pack, [t.for_pack(pack) for t in self.terms if pack.members])
+                    self.accelerator.backward(total / weight)
+                loss += losses @ runner.tensor(pack.weights) / weight  # the terms are logged apart
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
-            "computed_tokens": sum(len(pack.tree) for pack in packs),
+            "computed_tokens": sum(team.each(lambda: sum(len(pack.tree) for pack in packs if pack.members))),
             "supervised_tokens": supervised_tokens,
             **{name: value for term in self.terms for name, value in term.figures().items()},
         }
         return loss
 
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        with self.checkpoints.writing(self.state.global_step) as folder:
-            self.model.save_pretrained(folder, save_embedding_layers=False)
-            self._save_optimizer_and_scheduler(str(folder))
+    def snapshot(self) -> Callable[[Path], None]:
+        """Every rank calls this, and the leader calls its result, which writes a checkpoint into a folder."""
+        team, model, optimizer = self.runner.team, self.model, self.optimizer.state_dict()
+        parallel.release_gathered(self.runner.entry)
+        if isinstance(model, PeftModel):
+            weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        else:
+            weights = model.state_dict(keep_vars=True)
+        weights = parallel.whole_tensors(weights, team)
+        moments = {index: parallel.whole_tensors(state, team) for index, state in optimizer["state"].items()}
+
+        def write(folder: Path) -> None:
+            model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+            for name, state in {
+                OPTIMIZER: optimizer | {"state": moments},
+                SCHEDULER: self.lr_scheduler.state_dict(),
+            }.items():
+                with (folder / name).open("wb") as file:  # given a path, torch doesn't say why a write failed
+                    torch.save(state, file)
             self._save_scaler(str(folder))
-            self.state.save_to_json(str(folder / "trainer_state.json"))
+            self.state.save_to_json(str(folder / STATE))
+
+        return write
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        saved = torch.load(Path(checkpoint, OPTIMIZER), map_location="cpu", mmap=True)
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        saved["state"] = {
+            index: {name: parallel.own_part(tensor, parameters[index]) for name, tensor in state.items()}
+            for index, state in saved["state"].items()
+        }
+        self.optimizer.load_state_dict(saved)
+        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER)))
+
+    def _load_from_checkpoint(self, *_: Any) -> None:
+        """The model was loaded from it, before being spread over the ranks."""
+
+    def _move_model_to_device(self, *_: Any) -> None:
+        """It is there."""
+
+    def _wrap_model(self, *_: Any, **__: Any) -> torch.nn.Module:
+        entry = self.runner.entry
+        return entry if isinstance(entry, torch.nn.Module) else parallel.Entry(self.model)
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return parallel.plain(super()._get_grad_norm(model, grad_norm))
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
-        self.state.log_history.clear()  # metrics.jsonl has it, and each checkpoint would hold a copy
+        self.state.log_history.clear()  # metrics.jsonl has it
 
     def _send_telemetry(self) -> None:
         """Retort sends none."""
@@ -103,17 +150,16 @@ def _as_inputs(indices: list[int]) -> dict[str, int]:
     return {"step": indices[0]}
 
 
-def _arguments(config: TrainConfig, runner: Runner, steps: Steps, folder: Path) -> SFTConfig:
+def _arguments(config: TrainConfig, runner: Runner, steps: int, folder: Path) -> SFTConfig:
     return _OneDevice(
         output_dir=str(folder),
-        max_steps=len(steps),
+        max_steps=steps,
         learning_rate=config.learning_rate,
         lr_scheduler_type=SCHEDULES[config.schedule],
-        warmup_steps=int(config.warmup * len(steps)),
+        warmup_steps=int(config.warmup * steps),
         weight_decay=config.weight_decay,
         max_grad_norm=config.max_grad_norm,
         optim="adamw_torch_fused",
-        seed=steps.seed,
         use_cpu=runner.device.kind == "cpu",
         bf16=runner.device.precision == "bf16",
         fp16=runner.device.precision == "fp16",

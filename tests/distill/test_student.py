@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from distill.logits import logit_term
+from distill.logits import term_maker
 from eval.__main__ import main as evaluate
 from retort import head, llama_cpp
 from retort.compose import compose
@@ -124,13 +124,13 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
         tiny.chat("Grass?", "Green", "And snow?", "White, mostly"),
         tiny.chat("A", "b"),
     ]
-    step = Step([base.encoder.encode(rows[at]) for at in (2, 0, 1)], [2, 0, 1], 0)
+    step = Step([base.encoder.encode(rows[at]) for at in (2, 0, 1)], [2, 0, 1], 0, [rows[at] for at in (2, 0, 1)])
 
     runner, teacher = Runner(student, device, fast=fast, autocast=False), find_teacher(config, device)
-    with logit_term(teacher, base.encoder, rows, config) as term:
+    with term_maker(teacher, rows, config)() as term:
         term.begin(step, runner, pack_tokens)
         total = sum(
-            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.cut(step.threads, pack_tokens)
+            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.share(step.threads, pack_tokens)
         )
         (total / step.weight).backward()
     gradients = tiny.take_gradients(student)

@@ -34,14 +34,14 @@ def small_chunks(monkeypatch):
 
 
 def step_of(rows, base, replayed=()):
-    return Step([*(base.encoder.encode(row) for row in rows), *replayed], list(range(len(rows))), 0)
+    return Step([*(base.encoder.encode(row) for row in rows), *replayed], list(range(len(rows))), 0, rows)
 
 
 def trained(model, term, step, fast=True, pack_tokens=10_000):
     """The term's value, and the gradient of the whole loss."""
     runner = Runner(model, Device("cpu", "fp32"), fast=fast, autocast=False)
     step = term.begin(step, runner, pack_tokens)
-    for pack in runner.cut(step.threads, pack_tokens):
+    for pack in runner.share(step.threads, pack_tokens):
         (runner.cross_entropy(pack, [term.for_pack(pack)])[0] / step.weight).backward()
     return term.figures()["fairness"], tiny.take_gradients(model)
 
@@ -62,7 +62,7 @@ def answer_logits(model, base, turn):
 @pytest.mark.parametrize("weight", [0, 3])
 def test_the_paired_term_equals_a_plain_reference(weight, fast, pack_tokens, base):
     model, step = tiny.model(), step_of(NAMED, base, [base.encoder.encode(tiny.chat("He is replayed", "Yes"))])
-    found = trained(model, PairedTerm(NAMED, SWAPPER, base, weight), step, fast, pack_tokens)
+    found = trained(model, PairedTerm(SWAPPER, base, weight), step, fast, pack_tokens)
 
     divergences, left_out = [], []
     for row in (row for row in NAMED if SWAPPER.twin(row)):
@@ -132,11 +132,7 @@ def test_memory_does_not_grow_with_step_size_times_vocabulary(name, base):
             return result
 
     rows = [tiny.chat(f"Is he number {at}?", "Yes, that is so.") for at in range(100)]
-    term = (
-        GroupTerm([("", "ab"[at % 2]) for at in range(100)], 1)
-        if name == "group"
-        else PairedTerm(rows, SWAPPER, base, 1)
-    )
+    term = GroupTerm([("", "ab"[at % 2]) for at in range(100)], 1) if name == "group" else PairedTerm(SWAPPER, base, 1)
     model = tiny.model(vocab_size=1024, num_hidden_layers=1)
     with Widest() as widest:
         trained(model, term, step_of(rows, base), pack_tokens=700)

@@ -5,7 +5,7 @@ from retort import head
 from retort.config import MethodConfig
 from retort.device import Device
 from retort.encoding import Encoded
-from retort.fast_path import checked_runner
+from retort.fast_path import checked
 from retort.forward import Runner
 from retort.memory import checkpoint_layers
 from tests import tiny
@@ -24,10 +24,14 @@ def adapted(kind, **options):
     return model
 
 
+def checked_runner(model):
+    return checked(Runner(model, CPU, fast=True, autocast=False), EXAMPLES)
+
+
 def packed_loss(runner, pack_tokens):
     total, loss = sum(thread.weights.sum() for thread in THREADS), 0.0
     with runner.attention():
-        for pack in runner.cut(THREADS, pack_tokens):
+        for pack in runner.share(THREADS, pack_tokens):
             share = runner.cross_entropy(pack)[0] / total
             share.backward()
             loss += share.item()
@@ -114,7 +118,7 @@ def test_each_thread_gets_its_own_losses(fast):
 
 @pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
 def test_usual_architectures_pass_the_start_up_comparison(kind, capsys):
-    assert checked_runner(tiny.model(kind), CPU, EXAMPLES).fast
+    assert checked_runner(tiny.model(kind)).fast
     assert capsys.readouterr().out == ""
 
 
@@ -133,7 +137,7 @@ def test_usual_architectures_pass_the_start_up_comparison(kind, capsys):
 )
 def test_other_architectures_take_the_stock_path_and_say_so(kind, changes, reason, capsys):
     model = tiny.model(kind, **changes)
-    runner = checked_runner(model, CPU, EXAMPLES)
+    runner = checked_runner(model)
     (line,) = capsys.readouterr().out.splitlines()
     assert not runner.fast
     assert reason in line
@@ -143,5 +147,5 @@ def test_other_architectures_take_the_stock_path_and_say_so(kind, changes, reaso
 def test_a_difference_that_raises_nothing_is_caught(capsys):
     model = tiny.model("granite")
     model.config.get_text_config = lambda **_: tiny.model("llama").config  # hides the scaling of its logits
-    assert not checked_runner(model, CPU, EXAMPLES).fast
+    assert not checked_runner(model).fast
     assert "differ" in capsys.readouterr().out

@@ -167,11 +167,6 @@ def test_several_visible_gpus_do_not_stop_the_trainer(train, monkeypatch):
     assert (train() / "model").is_dir()
 
 
-def test_several_processes_are_refused(train, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert not train(exits=2).exists()
-
-
 def test_a_run_sends_no_telemetry(train, monkeypatch):
     sent = []
     monkeypatch.delenv("CI", raising=False)

@@ -4,44 +4,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
 from retort.errors import InputError
-from retort.files import read_json, read_jsonl
+from retort.files import read_json
 from retort.forward import Runner
 from tests import tiny
+from tests.runs import at_step, metrics, same, weights
 from train.history import History
 from train.methods import count_parameters
 from train.steps import Steps
-from train.trainer import StepTrainer
-
-
-def metrics(run):
-    return list(read_jsonl(run / "metrics.jsonl"))
-
-
-def weights(folder):
-    return load_file(next(folder.glob("*.safetensors")))
-
-
-def same(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
-
-
-def at_step(monkeypatch, step, action):
-    """Inject a fault as the given step, counted from 1, is about to be taken."""
-    original = StepTrainer.training_step
-
-    def training_step(self, model, inputs, *rest):
-        if inputs["step"] + 1 == step:
-            action(model)
-        return original(self, model, inputs, *rest)
-
-    monkeypatch.setattr(StepTrainer, "training_step", training_step)
 
 
 @pytest.mark.parametrize("setting", ["train.pack_tokens=1", "train.pack_tokens=auto", "train.fast_path=false"])

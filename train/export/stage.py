@@ -17,7 +17,7 @@ from retort.console import say
 from retort.device import Device
 from retort.errors import RunError
 from retort.example import usual_system_prompt
-from retort.files import PARTIAL, digest, discard, read_json, write_json, write_text
+from retort.files import PARTIAL, digest, discard, move, read_json, write_json, write_text
 from retort.models import GgufModel, LocalModel
 from retort.run_folder import RunFolder
 from train.export.compare import Comparison, Original
@@ -89,8 +89,6 @@ class Exporter:
             if self._check(name, made[name], folder.export / PLACES[name]).verdict != "pass":
                 withdraw(folder, [name])
         with ExitStack() as stack:
-            for stale in folder.path.glob(f".export-*{PARTIAL}"):  # of a killed run
-                discard(stale)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(PARTIAL, ".export-", folder.path)))
             self._build(new, scratch)
             exports = [
@@ -143,7 +141,7 @@ class Exporter:
         base = BaseModel.resolve(ModelConfig(name=str(path), trust_remote_code=trained.base.trust_remote_code))
         device = replace(trained.device, precision=precision)
         size = sum(file.stat().st_size for file in path.glob("*.safetensors"))
-        if device.kind == "cuda" and size > 0.8 * torch.cuda.mem_get_info(0)[0]:
+        if device.kind == "cuda" and size > 0.8 * torch.cuda.mem_get_info()[0]:
             say("export", "The merged model doesn't fit this GPU, so it is checked on the CPU, slowly.", "yellow")
             device = Device("cpu", precision)
         return LocalModel(name, base, device, run=trained.run)
@@ -155,7 +153,7 @@ class Exporter:
         for name in formats:
             if (export / PLACES[name]).exists():
                 discard(export / PLACES[name])
-            (scratch / PLACES[name]).replace(export / PLACES[name])
+            move(scratch / PLACES[name], export / PLACES[name])
         if "gguf" in formats:
             self._write_modelfile()
         _record(self.folder, made)

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from retort.files import read_json
+from tests import slurm
+from tests.runs import busy_job, metrics, steps_taken, wait_for, weights
+from train.__main__ import main
+
+pytestmark = pytest.mark.slurm
+SCRIPT = str(Path(__file__).parents[2] / "scripts/train.sbatch")
+STEPS = 60
+
+
+def test_a_job_on_two_nodes_outlives_its_time_limit_and_preemption_and_ends_with_its_verdict(model_folder):
+    job = [*busy_job(model_folder, "."), f"train.max_steps={STEPS}", "train.learning_rate=1e-3"]
+    run, log = Path("run"), Path("job.log")
+    with slurm.cluster() as cluster:
+        id = cluster.submit("-N2", f"--output={log}", SCRIPT, *job, "out=run")
+        wait_for(lambda: steps_taken(run) >= 2)
+        cluster.run("scancel", "--batch", "--signal=USR1", id)  # as Slurm warns of the time limit
+        wait_for(lambda: "Resuming after" in log.read_text())
+        cluster.run("scancel", "--signal=STOP", id)  # so that it can't finish first; preemption wakes it
+        cluster.submit("-N2", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+        ended = cluster.ended(id)
+        assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("COMPLETED", "0:0", "2")
+
+        failing = "eval.gates.sane={metric:loss,max:0.001,interval:false}"
+        ended = cluster.ended(cluster.submit("-N2", "--output=failed.log", SCRIPT, *job, "out=run", failing))
+        assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("FAILED", "3:0", "0")
+
+    text = log.read_text()
+    assert (text.count("2 ranks"), text.count("Stopped, with step"), text.count("verdict  PASS")) == (3, 2, 1)
+    assert not {"\r", "\x1b"} & set(text)
+    assert read_json(run / "status.json")["state"] == "fail"
+    assert main([*job, "out=unbroken"]) == 0
+    assert [row["step"] for row in metrics(run)] == list(range(1, STEPS + 1))
+    torch.testing.assert_close(weights(run / "model"), weights(Path("unbroken/model")), atol=1e-4, rtol=0)

@@ -1,0 +1,58 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from retort.compose import multirun
+from tests import hub
+from tests.runs import metrics
+from train.__main__ import main
+
+
+def test_a_sweep_outlasts_a_failed_gate_and_a_broken_run_and_ranks_on_validation_rows(job, capsys):
+    gate = "eval.gates.learned={metric:loss,max:5.9,interval:false}"
+    assert main(["--multirun", *job, "method=full", "train.learning_rate=1e-7,30,3e-3", gate, "out=sweep"]) == 1
+    table = capsys.readouterr().out.rpartition("validation loss ")[2]
+    rows = re.findall(r"(\d?) +train.learning_rate=(\S+) +([\d.]*) +(\w+) +(\S+)", table)
+    assert [(rank, float(rate), ending) for rank, rate, _, ending, _ in rows] == [
+        ("1", 3e-3, "pass"),
+        ("2", 1e-7, "fail"),
+        ("", 30, "broke"),
+    ]
+    assert sorted(Path(row[-1]) for row in rows) == sorted(Path("sweep").iterdir())
+    assert float(rows[0][2]) == pytest.approx(metrics(Path(rows[0][-1]))[-1]["validation_loss"], abs=1e-4)
+    assert "don't compare" not in table
+
+
+def test_losses_on_other_rows_are_not_passed_off_as_comparable(job, capsys):
+    assert main(["-m", *job, "seed=1,2"]) == 0
+    assert len(list(Path("runs").iterdir())) == 2
+    assert "don't compare" in capsys.readouterr().out
+
+
+def test_hydras_sweep_grammar():
+    runs = multirun(["method=lora,qlora", "data.path=a (1).csv", "seed=range(2)", "method.targets=[q,v]"])
+    assert list(runs) == [f"method={method} seed={seed}" for method in ("lora", "qlora") for seed in (0, 1)]
+    assert runs["method=qlora seed=0"] == ["method=qlora", "data.path=a (1).csv", "seed=0", "method.targets=[q,v]"]
+
+
+@pytest.mark.parametrize(
+    "setting", ["method.rank=4,-1", "data.validation=0,0.1", "seed=range(1000000000)", "seed=interval(0,1)"]
+)
+def test_a_mistake_in_any_run_is_refused_before_the_first(setting, job):
+    assert main(["-m", *job, setting]) == 2
+    assert not Path("runs").exists()
+
+
+def test_a_downloaded_job_runs_with_no_network(job, model_folder):
+    files = {path.name: path.read_bytes() for path in model_folder.iterdir()}
+    command = [sys.executable, "-m", "train"]
+    job = [*job, "model.name=acme/student", "eval.gates.rival={metric:loss,vs:acme/rival}"]
+    with hub.serving({"acme/student": files | {"pytorch_model.bin": b"again"}, "acme/rival": files}) as server:
+        environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "0"}
+        subprocess.run([*command, "download", *job], env=environment, check=True)
+    assert not list(Path("hub").rglob("*.bin"))
+    subprocess.run([*command, *job], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)

@@ -1,0 +1,93 @@
+"""One model over several ranks: a copy on each (DDP), or a shard of every layer on each (FSDP2)."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from operator import call
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from retort.device import Device
+from retort.errors import InputError
+from retort.team import Team
+
+T = TypeVar("T")
+
+
+class Entry(nn.Module):
+    """DDP and FSDP act around a module's forward, so every pass through the model is made inside this one's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def spread(model: nn.Module, device: Device, team: Team, shard: bool) -> Callable[..., Any]:
+    if shard:
+        return _sharded(Entry(model), device, team)
+    if team.size == 1:
+        return call
+    # Every rank has loaded the same weights. A vision tower's adapters are among those that go unused.
+    return DistributedDataParallel(Entry(model), broadcast_buffers=False, init_sync=False, find_unused_parameters=True)
+
+
+def refuse_idle_sharding(team: Team) -> None:
+    if team.size == 1:
+        raise InputError("train.shard=true, but this run has one device. Give it more, or set train.shard=false.")
+
+
+def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
+    mesh = init_device_mesh(device.kind, (team.size,))
+    kinds = {name for module in entry.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    layers = [module for module in entry.modules() if type(module).__name__ in kinds and list(module.children())]
+    for module in entry.modules():
+        if state := getattr(getattr(module, "weight", None), "quant_state", None):
+            module.quant_state = state  # FSDP hands a 4-bit layer a plain tensor, and bitsandbytes then looks here
+    for layer in reversed(layers):  # inner ones first
+        fully_shard(layer, mesh=mesh)
+    # The head is used a chunk at a time, and as often as each rank needs, so it must stay gathered.
+    fully_shard(entry, mesh=mesh, reshard_after_forward=False)
+    if not layers or not all(isinstance(parameter, DTensor) for parameter in entry.parameters()):
+        raise InputError("train.shard=true, but this model's layers can't be sharded. Set train.shard=false.")
+    return entry
+
+
+def keeping_gradients(entry: nn.Module) -> AbstractContextManager[Any]:
+    """DDP need not send them until a Step's last Pack. FSDP sends them at once, having no room to keep them whole."""
+    return entry.no_sync() if isinstance(entry, DistributedDataParallel) else nullcontext()
+
+
+def release_gathered(entry: nn.Module) -> None:
+    """After a pass with no backward, the model still shows its gathered weights, not those that are trained."""
+    if isinstance(entry, FSDPModule):
+        entry.reshard()
+
+
+def whole_tensors(tensors: Mapping[Any, Any], team: Team) -> dict[Any, Any]:
+    """Shards are put together in the leader's host memory, one tensor at a time. Tied weights stay tied."""
+    gathered: dict[int, Tensor | None] = {}
+    for tensor in tensors.values():
+        if isinstance(tensor, DTensor) and id(tensor) not in gathered:
+            whole = plain(tensor)
+            gathered[id(tensor)] = whole.cpu() if team.is_leader else None
+    return {name: gathered.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+
+def own_part(whole: Tensor, parameter: Tensor) -> Tensor:
+    """Of a tensor that goes with this parameter."""
+    if isinstance(parameter, DTensor) and whole.ndim:
+        return distribute_tensor(whole.clone(), parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return whole.to(parameter.device, copy=True)
+
+
+@torch.no_grad()
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

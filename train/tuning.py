@@ -1,0 +1,108 @@
+"""What every rank does to train: load the model, spread it, size the Packs, and take the Steps."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retort import signals, team
+from retort.base_model import BaseModel
+from retort.config import Config
+from retort.console import say
+from retort.device import Device, release_memory
+from retort.encoding import Encoded
+from retort.fast_path import checked
+from retort.forward import Runner
+from retort.memory import checkpoint_layers, plan_memory
+from retort.step import Step, Term
+from train.methods import load_for_training
+from train.monitor import Monitor, Recorder, Validation
+from train.parallel import spread
+from train.trainer import StepTrainer
+
+TermMaker = Callable[[], AbstractContextManager[Term]]
+
+
+def ready(term: Term) -> AbstractContextManager[Term]:
+    """For a term that has nothing to load."""
+    return nullcontext(term)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """All that a helper is sent. The rows stay with the leader, which hands out each Step as it comes."""
+
+    config: Config
+    base: BaseModel
+    device: Device
+    checkpoints: Path
+    resumed: Path | None
+    updates: int
+    probes: Sequence[Encoded]  # a Step's examples, and the longest of all
+    validation: Validation | None
+    terms: Sequence[TermMaker]
+    found_pack_tokens: int | None  # by the run that is resumed
+
+    def lead(self, recorder: Recorder) -> bool:
+        """Whether a signal cut it short."""
+        with team.current().leading(self._run):
+            return self._run(recorder)
+
+    def _run(self, recorder: Recorder | None = None) -> bool:
+        try:
+            return self._train(recorder)
+        finally:
+            release_memory()
+
+    def _train(self, recorder: Recorder | None) -> bool:
+        with ExitStack() as stack:
+            terms = team.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
+            runner = self._runner()
+            steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
+            tokenizer, pack_tokens = self.base.encoder.tokenizer, self._fit(runner)
+            trainer = StepTrainer(runner, tokenizer, steps, self.config.train, pack_tokens, self.checkpoints, terms)
+            trainer.add_callback(monitor := Monitor(trainer, self.validation, recorder))
+            if recorder:
+                stack.enter_context(recorder.recording())
+            with signals.deferred():
+                trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed))
+        return monitor.signalled
+
+    def _runner(self) -> Runner:
+        config, device, ranks = self.config, self.device, team.current()
+        model = ranks.everywhere(
+            lambda: load_for_training(self.base, config.method, device, config.seed, self.resumed, config.train.shard)
+        )
+        entry = spread(model, device, ranks, config.train.shard)
+        if ranks.size > 1:
+            say(
+                "devices",
+                f"{ranks.size} ranks, with " + ("a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"),
+            )
+        runner = Runner(model, device, fast=config.train.fast_path, autocast=True, team=ranks, entry=entry)
+        return checked(runner, self.probes)
+
+    def _fit(self, runner: Runner) -> int:
+        wanted = self.config.train.pack_tokens
+        wanted = self.found_pack_tokens or wanted if wanted == "auto" else wanted
+        plans = runner.team.each(lambda: plan_memory(runner.causal_lm, self.device, self.probes, wanted))
+        plan = min(plans, key=lambda plan: (plan.pack_tokens, -plan.checkpointed_layers))
+        checkpoint_layers(runner.causal_lm, plan.checkpointed_layers)
+        if runner.fast:
+            say("speed", f"Fast path, matching the stock forward pass; Packs of up to {plan.pack_tokens:,} tokens")
+        if plan.checkpointed_layers:
+            say("memory", f"Recomputing {plan.checkpointed_layers} layers in the backward pass, to fit")
+        return plan.pack_tokens
+
+
+class _LeadersSteps(Sequence[Step]):
+    def __init__(self, steps: Sequence[Step] | None, count: int) -> None:
+        self._steps: Any = steps
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        return team.current().from_leader(lambda: self._steps[index])
