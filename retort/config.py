@@ -118,6 +118,7 @@ class TrainConfig:
     save_every: PositiveInt = 200
     save_minutes: PositiveFloat = 10
     shard: bool = False
+    memory_gib: PositiveFloat | None = None
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     fast_path: bool = True
 

@@ -98,7 +98,7 @@ class Decoder:
             return torch.nn.functional.one_hot(torch.tensor(draft.ids[-1:]), logits.shape[1]).to(logits)
 
         prompt, draft.started = self.runner.tensor(draft.prompt.astype(np.int64))[None], time.perf_counter()
-        with self.runner.precision(), self.runner.attention():
+        with self.runner.precision(), self.runner.on_path():
             output = self.runner.model.generate(
                 input_ids=prompt,
                 attention_mask=torch.ones_like(prompt),

@@ -61,8 +61,8 @@ def explaining_exhaustion() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The GPU ran out of memory. Lower train.pack_tokens (the run then resumes) or data.max_length, "
-            "or use method=qlora."
+            "The GPU ran out of memory. Lower train.pack_tokens, and the run resumes. If that is not enough, "
+            "dry_run=true shows what would fit."
         ) from error
 
 

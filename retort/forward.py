@@ -18,6 +18,7 @@ from retort.attention import IMPLEMENTATION, Layout, TreeAttention
 from retort.device import Device
 from retort.encoding import Thread
 from retort.head import Head, TokenTerm
+from retort.lean import lean_forwards
 from retort.packing import Pack, share_of_packs
 from retort.team import SOLO, Team
 
@@ -45,29 +46,39 @@ class Runner:
         self.fast = fast
         self.autocast = autocast
         self.head = Head(self.causal_lm)
+        # Only in training. The gates and teachers run each layer's own code, as whoever serves the model will.
+        self.lean = lean_forwards(self.causal_lm, device.dtype) if autocast else {}
         # The class's own forward, whatever a trainer later sets on the instance.
         self._stock_forward = type(self.causal_lm).forward
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device.place)
+        return torch.from_numpy(array).to(self.device.place, non_blocking=True)  # so as not to wait for the GPU
 
     def precision(self) -> AbstractContextManager[Any]:
         return self.device.autocast() if self.autocast else nullcontext()
 
     @contextmanager
-    def attention(self) -> Iterator[None]:
-        """Hold this through the backward pass too, since checkpointed layers run again in it."""
+    def on_path(self) -> Iterator[None]:
+        """Sets the model up for this runner's path. Hold it through the backward pass too, since recomputed
+        layers run again in it."""
         config = self.causal_lm.config.get_text_config()
         previous = config._attn_implementation
-        config._attn_implementation = IMPLEMENTATION if self.fast else previous
+        if previous == IMPLEMENTATION:
+            yield
+            return
+        config._attn_implementation, lean = (IMPLEMENTATION, self.lean) if self.fast else (previous, {})
+        for module, forward in lean.items():
+            vars(module)["forward"] = forward
         try:
             with sdpa_kernel(BACKENDS):
                 yield
         finally:
             config._attn_implementation = previous
+            for module in lean:
+                del vars(module)["forward"]
 
     def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        with self.attention():
+        with self.on_path():
             output = self.causal_lm.base_model(
                 input_ids=ids[None],
                 position_ids=positions[None],
@@ -129,7 +140,7 @@ class Runner:
         return states
 
     def _states(self, pack: Pack) -> Tensor:
-        with self.precision(), self.attention():
+        with self.precision(), self.on_path():
             if not self.fast:
                 return torch.cat([self._stock_logits(thread) for thread in pack.threads])
             layout = TreeAttention(pack.tree, torch.device(self.device.place))

@@ -1,7 +1,10 @@
-"""Sizing Packs to the device, and checkpointing only the layers that memory demands."""
+"""Sizing Packs to the device, and recomputing only the layers that memory demands."""
 
+import ctypes
+import platform
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
@@ -10,57 +13,118 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from retort.device import Device
 from retort.encoding import Encoded
-from retort.head import CHUNK_LOGITS
+from retort.footprint import Footprint
 from retort.packing import shared_by_all
 
-# Beyond the prefix that all examples share. Larger Packs are no faster.
-LARGEST_PACK = {"cpu": 1024, "cuda": 8192}
-USABLE_SHARE = 0.75  # the rest is for fragmentation and what the estimate misses
+GIB = 2**30
+CUDA_CONTEXT = 0.6 * GIB
+USABLE_SHARE = 0.92  # the rest is lost to fragmentation
+# Beyond the prefix that all examples share. Larger Packs are no faster, and smaller ones cost more than recomputing.
+CPU_PACK, SMALLEST_PACK = 1024, {"cpu": 256, "cuda": 1024}
+GPU_PACK_NUMBERS, LARGEST_GPU_PACK = 2**24, 16384  # tokens × width, and tokens
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens."""
+
+    longest: int
+    shared: int = 0  # by all examples, at their start
+    most_examples: int = 2**20  # in a Step
+
+    @staticmethod
+    def of(examples: Sequence[Encoded], most_examples: int = 2**20) -> "Lengths":
+        """From the longest example and a few others."""
+        starts = list({row.threads[0].ids.tobytes(): row.threads[0].ids for row in examples}.values())
+        threads = max(len(row.threads) for row in examples)
+        return Lengths(max(row.length for row in examples), shared_by_all(starts), most_examples * threads)
+
+    def fullest(self, pack_tokens: int) -> int:
+        """The most that a Pack of this size can come to hold. An example is never cut."""
+        return max(self.longest, min(pack_tokens, self.shared + self.most_examples * (self.longest - self.shared)))
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     pack_tokens: int
-    checkpointed_layers: int
+    recomputed_layers: int
+
+    def __str__(self) -> str:
+        recomputing = f", recomputing {self.recomputed_layers} layers" if self.recomputed_layers else ""
+        return f"Packs of up to {self.pack_tokens:,} tokens{recomputing}"
+
+    def peak(self, footprint: Footprint, lengths: Lengths) -> float:
+        return footprint.peak(lengths.fullest(self.pack_tokens), self.recomputed_layers, lengths.shared)
+
+    def smaller(self, lengths: Lengths, layers: int) -> "MemoryPlan | None":
+        """What to try once this has run out of memory."""
+        if (fullest := lengths.fullest(self.pack_tokens)) > lengths.longest:
+            return replace(self, pack_tokens=max(fullest // 2, lengths.longest))
+        if self.recomputed_layers < layers:
+            return replace(self, recomputed_layers=(self.recomputed_layers + layers + 1) // 2)
+        return None
 
 
 def plan_memory(
-    model: PreTrainedModel, device: Device, examples: Sequence[Encoded], pack_tokens: int | str
+    footprint: Footprint, lengths: Lengths, room: float, device: Device, width: int, pack_tokens: int | str = "auto"
 ) -> MemoryPlan:
-    """Call with the weights already on the device, and with the longest example among a few others."""
-    trained = sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters() if p.requires_grad)
-    # In fp32: a gradient and Adam's two moments for each trained weight, and a chunk of logits with its gradients.
-    fixed = 4 * (3 * trained + 4 * CHUNK_LOGITS[device.kind])
-    budget = int(_free_bytes(device) * USABLE_SHARE) - fixed
-    longest, shared = max(row.length for row in examples), shared_by_all([row.threads[0].ids for row in examples])
-    return fit(model.config.get_text_config(), device, budget, longest, pack_tokens, shared)
+    """The fastest plan whose peak is within `room`, or else the one with the lowest."""
 
+    def fits(tokens: int, recomputed: int) -> bool:
+        return MemoryPlan(tokens, recomputed).peak(footprint, lengths) <= room
 
-def fit(
-    config: PreTrainedConfig, device: Device, budget: int, longest: int, pack_tokens: int | str, shared: int = 0
-) -> MemoryPlan:
-    layers, width = config.num_hidden_layers, config.hidden_size
-    per_layer = _activations_per_token(config) * device.dtype.itemsize
     if isinstance(pack_tokens, str):
-        roomy = budget // (layers * per_layer)
-        pack_tokens = min(max(roomy, longest), LARGEST_PACK[device.kind] + shared)
-    tokens = max(pack_tokens, longest)
-    for checkpointed in range(layers):
-        # A checkpointed layer keeps only its input, but one at a time comes back whole.
-        whole = layers - checkpointed + (checkpointed > 0)
-        if tokens * (whole * per_layer + checkpointed * width * 4) <= budget:
-            return MemoryPlan(pack_tokens, checkpointed)
-    return MemoryPlan(pack_tokens, layers)
+        largest = fast_pack_tokens(device, width) + lengths.shared
+        smallest = min(largest, max(lengths.longest, SMALLEST_PACK[device.kind] + 2 * lengths.shared))
+        sizes = range(smallest if fits(smallest, footprint.layers) else min(smallest, lengths.longest), largest + 1)
+        pack_tokens = sizes[max(0, bisect_right(sizes, False, key=lambda tokens: not fits(tokens, 0)) - 1)]
+    layers = range(footprint.layers)
+    return MemoryPlan(pack_tokens, next((count for count in layers if fits(pack_tokens, count)), footprint.layers))
+
+
+def fast_pack_tokens(device: Device, width: int) -> int:
+    return CPU_PACK if device.kind == "cpu" else min(GPU_PACK_NUMBERS // width, LARGEST_GPU_PACK)
+
+
+def room_in(gib: float, device: Device) -> float:
+    """For tensors, on an empty device of this size."""
+    return (gib * GIB - (CUDA_CONTEXT if device.kind == "cuda" else 0)) * USABLE_SHARE
+
+
+def gib_for(peak: float, device: Device) -> float:
+    return (peak / USABLE_SHARE + (CUDA_CONTEXT if device.kind == "cuda" else 0)) / GIB
+
+
+def cap_memory(device: Device, gib: float | None) -> None:
+    """Makes a GPU behave as one of this size."""
+    if device.kind == "cuda":
+        allowed = (gib * GIB - CUDA_CONTEXT) / torch.cuda.mem_get_info()[1] if gib else 1
+        torch.cuda.set_per_process_memory_fraction(min(max(allowed, 0.001), 1.0))
+
+
+def free_room(device: Device) -> float:
+    """For further tensors, as things stand."""
+    if device.kind == "cpu":
+        return float(psutil.virtual_memory().available * USABLE_SHARE)
+    free, total = torch.cuda.mem_get_info()
+    ours = min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
+    return ours * USABLE_SHARE - torch.cuda.memory_allocated()
 
 
 def cache_tokens(config: PreTrainedConfig, device: Device) -> int:
     """How many tokens' keys, in fp32, and values fit in half the free memory."""
     heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
-    return int(_free_bytes(device) // 2 // (config.num_hidden_layers * heads * width * (4 + device.dtype.itemsize)))
+    return int(free_room(device) // 2 // (config.num_hidden_layers * heads * width * (4 + device.dtype.itemsize)))
 
 
-def checkpoint_layers(model: PreTrainedModel, count: int) -> None:
+def reading_pack_tokens(config: PreTrainedConfig, device: Device, lengths: Lengths) -> int:
+    """With no backward pass, only one layer's tensors live at a time. They get a quarter of the free memory."""
+    roomy = int(free_room(device) / 4 / (32 * config.hidden_size * device.dtype.itemsize))
+    return min(fast_pack_tokens(device, config.hidden_size) + lengths.shared, max(roomy, lengths.longest))
+
+
+def recompute_layers(model: PreTrainedModel, count: int) -> None:
     if count == 0 or not model.supports_gradient_checkpointing:
         return
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -68,21 +132,15 @@ def checkpoint_layers(model: PreTrainedModel, count: int) -> None:
         layer.gradient_checkpointing = False
 
 
-def _activations_per_token(config: PreTrainedConfig) -> int:
-    """The numbers a layer keeps for the backward pass, counting LoRA's inputs and dropout masks."""
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    inner = inner or 4 * config.hidden_size
-    experts = getattr(config, "num_experts_per_tok", None) or 1
-    return int(20 * config.hidden_size + 5 * experts * (max(inner) if isinstance(inner, list) else inner))
-
-
-def _free_bytes(device: Device) -> int:
-    if device.kind == "cpu":
-        return int(psutil.virtual_memory().available)
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the system, and every page of the next one is then a fault."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
 
 
 def peak_gib(device: Device) -> float:
     """On a CPU, the process's present size."""
     used = torch.cuda.max_memory_allocated() if device.kind == "cuda" else psutil.Process().memory_info().rss
-    return float(used / 2**30)
+    return float(used / GIB)

@@ -19,7 +19,7 @@ from retort.files import digest, file_digest
 from retort.forward import Runner
 from retort.generation import Generator, LocalGenerator, TokenGenerator
 from retort.loading import load_tuned, load_weights
-from retort.memory import plan_memory
+from retort.memory import Lengths, reading_pack_tokens
 from retort.shared_generation import on_every_rank
 from retort.stored_run import StoredRun
 
@@ -93,8 +93,9 @@ class LocalModel:
         )
         model.requires_grad_(False)
         runner = checked(Runner(model, device, fast=config.train.fast_path, autocast=False), probes, new_tokens)
-        plan = plan_memory(runner.causal_lm, device, probes, config.train.pack_tokens)
-        generator = LocalGenerator(runner, self.encoder, plan.pack_tokens)
+        if (pack_tokens := config.train.pack_tokens) == "auto":
+            pack_tokens = reading_pack_tokens(base.config.get_text_config(), device, Lengths.of(probes))
+        generator = LocalGenerator(runner, self.encoder, pack_tokens)
         del model, runner
         try:
             yield generator

@@ -39,7 +39,7 @@ from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
 # These change how a run is computed or stored, but not what it learns.
-INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "fast_path", "shard")
+INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "memory_gib", "fast_path", "shard")
 
 
 @dataclass(frozen=True)

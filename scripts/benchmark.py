@@ -1,207 +1,132 @@
-"""Retort against TRL's SFTTrainer: the same rows, updates and adapters, each in a process of its own, in turn.
+"""Retort against TRL's SFTTrainer at its best settings: the same rows, updates and adapters, in turn.
 
-    python scripts/benchmark.py dolly DATA/dolly/dolly.jsonl
-    python scripts/benchmark.py banking77 DATA/banking77/train.csv --system-file DATA/banking77/system.txt
+    python scripts/benchmark.py DATA_FOLDER [--model ID_OR_FOLDER] [--workloads ragged dense] [--methods qlora]
 
-docs/speed.md has the method and the figures.
+DATA_FOLDER holds dolly/dolly.jsonl, banking77/train.csv and banking77/system.txt. docs/speed.md has the method.
 """
 
 import argparse
-import csv
-import json
 import multiprocessing
-import random
 import sys
-import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean, median
-from typing import Any
+from statistics import median
 
 import numpy as np
-from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+import platformdirs
+from contenders import Result, Task, TrlSetting, matrix_rate, measure
+from experiment import show_table
+from random_model import is_random
+from workloads import EXAMPLES_PER_UPDATE, updates
 
 from retort.base_model import BaseModel
 from retort.cli import quiet_libraries
-from retort.config import MethodConfig, ModelConfig, TrainConfig
+from retort.config import MethodConfig, ModelConfig
 from retort.device import Device
-from retort.encoding import Encoded
-from retort.example import Example
-from retort.fast_path import checked
-from retort.forward import Runner
-from retort.memory import plan_memory
-from train.methods import load_for_training
-from train.steps import Steps
-from train.trainer import StepTrainer
+from retort.files import read_json, write_json
 
-HELD_OUT_ROWS = 4
-LEARNING_RATE = 5e-4
-# Rows per forward pass, and whether they are laid flat. TRL's packing is left out, since it changes an update's rows.
-TRL_SETTINGS = {
-    "batch1": (1, False),
-    "batch2": (2, False),
-    "batch4": (4, False),
-    "batch16": (16, False),
-    "flat2": (2, True),
-    "flat4": (4, True),
-    "flat16": (16, True),
-}
+TOKENS = {"cpu": 6_000, "cuda": 48_000}  # a run
+TRIAL_TOKENS = {"cpu": 4_200, "cuda": 24_000}  # for trying one of TRL's settings
+HEADINGS = ("Workload", "Method", "TRL's best", "TRL, tokens/s", "Retort", "Ratio", "Peak GiB", "Matrix rate", "Loss")
 
 
-@dataclass(frozen=True)
-class Result:
-    tokens_per_second: float
-    losses: list[float]
-    held_out: tuple[float, float]  # before and after
+class Bench:
+    def __init__(self, one_process: bool) -> None:
+        """A CPU run gets a fresh process, since its peak memory is the process's. A GPU keeps the model loaded."""
+        context = multiprocessing.get_context("spawn")
+        self.pool = ProcessPoolExecutor(1, context, quiet_libraries, max_tasks_per_child=None if one_process else 1)
+
+    def run(self, task: Task, trl: TrlSetting | None) -> Result | None:
+        found = self.pool.submit(measure, task, trl).result()
+        figures = f"{found.tokens_per_second:9,.1f} tokens/s {found.peak_gib:6.2f} GiB" if found else "out of memory"
+        planned = f", of which {found.planned_gib:.2f} planned" if found and found.planned_gib else ""
+        print(f"  {trl or 'Retort'!s:<36}{figures}{planned}", flush=True)
+        return found
+
+    def best_setting(self, task: Task, tokens: int) -> TrlSetting:
+        """Passes grow until they get slower. TRL's packing is left out, since it changes an update's rows."""
+        rows = sorted(task.rows[: task.batch_size], key=lambda row: row.length)
+        while len(rows) > 1 and sum(row.length for row in rows) > tokens:
+            rows = rows[::2]
+        trial, speeds = replace(task, rows=rows, batch_size=len(rows)), dict[TrlSetting, float]()
+        for flat, recompute in ((False, False), (True, False), (False, True)):
+            last = 0.0
+            for batch in (2**power for power in range(flat, len(rows).bit_length())):
+                if recompute and any(not setting.recompute for setting in speeds):  # it can only be slower
+                    break
+                found = self.run(trial, setting := TrlSetting(batch, flat, recompute))
+                if not found or found.tokens_per_second < last:
+                    break
+                last = speeds[setting] = found.tokens_per_second
+        return max(speeds, key=speeds.__getitem__)
 
 
-class Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.losses: list[float] = []
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.times.append(time.perf_counter())
-
-    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if "loss" in logs:  # reading the loss has waited for the device
-            self.times.append(time.perf_counter())
-            self.losses.append(logs["loss"])
-
-
-def read_rows(options: argparse.Namespace, base: BaseModel, count: int) -> list[Encoded]:
-    with options.data.open(encoding="utf-8", newline="") as file:
-        if options.workload == "dolly":
-            pairs = [(f"{r['instruction']}\n\n{r['context']}".strip(), r["response"]) for r in map(json.loads, file)]
-        else:
-            pairs = [(row["text"], row["category"]) for row in csv.DictReader(file)]
-    system = [options.system_file.read_text(encoding="utf-8").strip()] if options.system_file else []
-    roles = ["system"] * len(system) + ["user", "assistant"]
-    rows = []
-    for pair in random.Random(0).sample(pairs, len(pairs)):
-        messages = [{"role": role, "content": text} for role, text in zip(roles, [*system, *pair], strict=True)]
-        if (row := base.encoder.encode(Example("", messages))).length <= options.max_length:
-            rows.append(row)
-        if len(rows) == count:
-            break
-    return rows
-
-
-def trl_trainer(model: Any, base: BaseModel, steps: Steps, setting: str, device: Device, folder: str) -> SFTTrainer:
-    batch, flat = TRL_SETTINGS[setting]
-    # Sorting within each update keeps TRL's padding to the least possible, and changes no gradient.
-    threads = [thread for index in range(len(steps)) for thread in sorted(steps[index].threads, key=len)]
-    rows = [{"input_ids": t.ids.tolist(), "labels": np.where(t.weights > 0, t.ids, -100).tolist()} for t in threads]
-    arguments = SFTConfig(
-        output_dir=folder,
-        max_steps=len(steps),
-        per_device_train_batch_size=batch,
-        gradient_accumulation_steps=steps.batch_size // batch,
-        padding_free=flat,
-        pad_to_multiple_of=None,
-        max_length=None,
-        train_sampling_strategy="sequential",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        gradient_checkpointing=False,
-        use_cpu=device.kind == "cpu",
-        bf16=device.precision == "bf16",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataset_kwargs={"skip_prepare_dataset": True},
+def compare(bench: Bench, task: Task, setting: TrlSetting, repeats: int, rate: float) -> tuple[list[str], bool]:
+    """A row of the table, and whether both trainers learned the same."""
+    turns = [(bench.run(task, setting), bench.run(task, None)) for _ in range(repeats)]
+    theirs, ours = sides = [[result for result in side if result] for side in zip(*turns, strict=True)]
+    if not len(theirs) == len(ours) == repeats:
+        return [str(setting), "out of memory"], False
+    speeds = [median(result.tokens_per_second for result in side) for side in sides]
+    peaks = [f"{max(result.peak_gib for result in side):.2f}" for side in sides]
+    shares = [f"{median(result.operations_per_second for result in side) / rate:.0%}" for side in sides]
+    losses = [f"{side[0].losses[-1]:.4f}" for side in sides]
+    figures = [[*side[0].losses, side[0].held_out[1]] for side in sides]
+    is_sound = np.allclose(figures[0], figures[1], rtol=0.02) and all(
+        side[0].held_out[1] < side[0].held_out[0] for side in sides
     )
-    trainer = SFTTrainer(
-        model, arguments, train_dataset=Dataset.from_list(rows), processing_class=base.encoder.tokenizer
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def measure(options: argparse.Namespace, contender: str) -> Result:
-    quiet_libraries()
-    base, device = BaseModel.resolve(ModelConfig(name=options.model)), Device.choose()
-    rows = read_rows(options, base, HELD_OUT_ROWS + options.steps * options.batch_size)
-    held_out, rows = rows[:HELD_OUT_ROWS], rows[HELD_OUT_ROWS:]
-    config = TrainConfig(
-        learning_rate=LEARNING_RATE, batch_size=options.batch_size, epochs=1, schedule="constant", warmup=0
-    )
-    steps = Steps(rows, config, seed=0)
-    model = load_for_training(base, MethodConfig(name=options.method), device, seed=0)
-    stock = Runner(model, device, fast=False, autocast=True)
-
-    def held_out_loss() -> float:
-        threads = [thread for example in held_out for thread in example.threads]
-        return fmean(losses.mean() for _, losses in stock.token_losses(threads, options.max_length))
-
-    before = held_out_loss()
-    with tempfile.TemporaryDirectory() as folder:
-        if contender == "retort":
-            runner = checked(Runner(model, device, fast=True, autocast=True), held_out)
-            plan = plan_memory(runner.causal_lm, device, rows, "auto")
-            trainer = StepTrainer(runner, base.encoder.tokenizer, steps, config, plan.pack_tokens, Path(folder))
-        else:
-            trainer = trl_trainer(model, base, steps, contender, device, folder)
-        trainer.add_callback(watch := Stopwatch())
-        trainer.train()
-    first = min(1, len(steps) - 1)  # the first update warms up, unless it is the only one
-    tokens = sum(steps[index].tokens for index in range(first, len(steps)))
-    return Result(tokens / (watch.times[-1] - watch.times[first]), watch.losses, (before, held_out_loss()))
-
-
-def in_fresh_process(options: argparse.Namespace, contender: str) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = pool.submit(measure, options, contender).result()
-    name = contender if contender == "retort" else f"TRL {contender}"
-    print(
-        f"{name:<12}{result.tokens_per_second:>9,.1f} tokens/s   losses {' '.join(f'{x:.4f}' for x in result.losses)}"
-        f"   held out {result.held_out[0]:.4f} -> {result.held_out[1]:.4f}",
-        flush=True,
-    )
-    return result
-
-
-def best_trl_setting(options: argparse.Namespace) -> str:
-    settings = [setting for setting in options.trl if options.batch_size % TRL_SETTINGS[setting][0] == 0]
-    if len(settings) == 1:
-        return str(settings[0])
-    print("Looking for TRL's best setting, on one update each")
-    trial = argparse.Namespace(**{**vars(options), "steps": 1})
-    return str(max(settings, key=lambda setting: in_fresh_process(trial, setting).tokens_per_second))
+    row = [str(setting).removeprefix("TRL, "), *(f"{speed:,.0f}" for speed in speeds), f"{speeds[1] / speeds[0]:.2f}"]
+    return [*row, *(", ".join(pair) for pair in (peaks, shares, losses))], is_sound
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=["dolly", "banking77"])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--system-file", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--method", choices=["lora", "qlora", "full"], default="lora")
-    parser.add_argument("--batch-size", type=int, default=16, help="examples per update")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--max-length", type=int, default=2048)
-    parser.add_argument("--trl", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS), help="settings to try")
+    parser.add_argument("--workloads", nargs="+", choices=EXAMPLES_PER_UPDATE, default=list(EXAMPLES_PER_UPDATE))
+    parser.add_argument("--methods", nargs="+", choices=["lora", "qlora"], default=["lora", "qlora"])
+    parser.add_argument("--tokens", type=int, help="in a run, rounded to whole updates")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--memory-gib", type=float, help="cap the GPU's memory")
+    parser.add_argument("--alone", action="store_true", help="time Retort without TRL")
+    parser.add_argument("--one-process", action="store_true", help="as on a GPU")
+    found = platformdirs.user_cache_path("retort") / "trl-settings.json"
+    parser.add_argument("--found", type=Path, default=found, help="where TRL's best settings are kept")
     return parser.parse_args()
 
 
 def main() -> int:
-    options = parse_options()
-    print(f"{options.workload}, {options.model}, {options.method}, on {Device.choose().describe()}")
-    setting = best_trl_setting(options)
-    print(f"{options.steps} updates of {options.batch_size} examples")
-    turns = [(in_fresh_process(options, setting), in_fresh_process(options, "retort")) for _ in range(options.repeats)]
-    trl, retort = (median(result.tokens_per_second for result in results) for results in zip(*turns, strict=True))
-    print(f"Retort {retort:,.0f} tokens/s, TRL {trl:,.0f} tokens/s: {retort / trl:.2f} times")
-    learned = all(result.held_out[1] < result.held_out[0] for turn in turns for result in turn)
-    agree = all(np.allclose(theirs.losses, ours.losses, rtol=0.02) for theirs, ours in turns)
-    print(f"Both learned: {'yes' if learned else 'NO'}. Their losses agree: {'yes' if agree else 'NO'}.")
-    return 0 if learned and agree else 1
+    quiet_libraries()
+    options, device = parse_options(), Device.choose()
+    bench = Bench(options.one_process or device.kind == "cuda")
+    encoder, rate = BaseModel.resolve(ModelConfig(name=options.model)).encoder, bench.pool.submit(matrix_rate).result()
+    weights = " with RANDOM weights" if is_random(options.model) else ""
+    print(f"{options.model}{weights}, on {device.describe()}; matrix products at {rate / 1e9:,.0f} GFLOP/s")
+    known, table, is_sound = read_json(options.found) if options.found.exists() else {}, [], True
+    for method in options.methods:
+        for workload in options.workloads:
+            size = EXAMPLES_PER_UPDATE[workload][device.kind]
+            rows, held_out = updates(workload, options.data, encoder, size, options.tokens or TOKENS[device.kind])
+            task = Task(options.model, MethodConfig(name=method), rows, held_out, size, options.memory_gib)
+            print(
+                f"{workload}, {method}: {len(rows) // size} × {size} examples, {sum(r.length for r in rows):,} tokens"
+            )
+            if options.alone:
+                is_sound &= all(bench.run(task, None) for _ in range(options.repeats))
+                continue
+            key = f"{device.describe()}, {options.memory_gib}, {Path(options.model).name}, {workload}, {method}"
+            if key not in known:
+                known[key] = asdict(bench.best_setting(task, TRIAL_TOKENS[device.kind]))
+                write_json(options.found, known)
+                print("  From here on, TRL runs at the best of those")
+            row, agree = compare(bench, task, TrlSetting(**known[key]), options.repeats, rate)
+            table.append([workload, method, *row])
+            is_sound &= agree
+    if table:
+        show_table(HEADINGS, table)
+        print(f"Pairs are TRL's, then Retort's. Both learned, and their losses agree: {'yes' if is_sound else 'NO'}.")
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

@@ -60,12 +60,12 @@ def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
     return entry
 
 
-def keeping_gradients(entry: nn.Module) -> AbstractContextManager[Any]:
+def keeping_gradients(entry: object) -> AbstractContextManager[Any]:
     """DDP need not send them until a Step's last Pack. FSDP sends them at once, having no room to keep them whole."""
     return entry.no_sync() if isinstance(entry, DistributedDataParallel) else nullcontext()
 
 
-def release_gathered(entry: nn.Module) -> None:
+def release_gathered(entry: object) -> None:
     """After a pass with no backward, the model still shows its gathered weights, not those that are trained."""
     if isinstance(entry, FSDPModule):
         entry.reshard()

@@ -36,9 +36,9 @@ from train.fair import Fair
 from train.history import History
 from train.methods import count_parameters
 from train.parallel import refuse_idle_sharding
-from train.plan import show_plan
+from train.plan import Forecast, show_plan
 from train.replay import planned_replay, stored_replay
-from train.stage import tune
+from train.stage import lengths_of, probes_of, tune
 from train.steps import Mix, Steps
 from train.summary import Ending
 from train.tuning import TermMaker, ready
@@ -88,6 +88,8 @@ class Job:
         config, folder, device = self.config, self.folder, self.model.device
         planned = self.plan()
         if config.dry_run:
+            lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config)
+            Forecast.of(config, self.model.base, lengths).show()
             show_examples(planned.data.train, self.model.encoder)
             say("dry run", f"Nothing was written. The run would go to {folder.path}")
             return Exit.DONE

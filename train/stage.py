@@ -15,6 +15,7 @@ from retort.encoding import Encoded
 from retort.errors import RunError, Stopped
 from retort.files import digest, whole
 from retort.loading import greedy_decoding
+from retort.memory import Lengths
 from retort.run_folder import RunFolder
 from retort.tracking import Tracker
 from train.checkpoints import METRICS, Checkpoints
@@ -49,7 +50,8 @@ def tune(
                 checkpoints.folder,
                 resumed=checkpoints.path(done) if done else None,
                 updates=len(steps),
-                probes=[*steps[0].examples, data.train.longest, *_longest(steps.mix.replay)],
+                probes=(probes := probes_of(steps, data)),
+                lengths=lengths_of(probes, config),
                 validation=_validation(data.validation.encoded, steps, config.train),
                 terms=terms,
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
@@ -75,8 +77,14 @@ def _step_to_keep(history: History, checkpoints: Checkpoints) -> int:
     return int((history.best or best)["step"])
 
 
-def _longest(rows: Sequence[Encoded]) -> list[Encoded]:
-    return [max(rows, key=lambda row: row.length)] if rows else []
+def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:
+    """A Step's examples, and the longest of all."""
+    replayed = [max(steps.mix.replay, key=lambda row: row.length)] if steps.mix.replay else []
+    return [*steps[0].examples, data.train.longest, *replayed]
+
+
+def lengths_of(probes: Sequence[Encoded], config: Config) -> Lengths:
+    return Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
 
 
 def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:

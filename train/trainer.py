@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from retort.forward import Runner
 from retort.step import Step, Term
 from train import parallel
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
+from train.fitting import Fitting
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
@@ -34,15 +36,15 @@ class StepTrainer(SFTTrainer):
 
     def __init__(
         self,
-        runner: Runner,
+        fitting: Fitting,
         tokenizer: PreTrainedTokenizerBase,
         steps: Sequence[Step],
         config: TrainConfig,
-        pack_tokens: int,
         folder: Path,
         terms: Sequence[Term] = (),
     ) -> None:
-        self.runner, self.steps, self.pack_tokens, self.terms = runner, steps, pack_tokens, terms
+        runner = fitting.runner
+        self.runner, self.fitting, self.steps, self.terms = runner, fitting, steps, terms
         self.last_step: dict[str, float] = {}
         parallel.release_gathered(runner.entry)
         trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
@@ -59,23 +61,31 @@ class StepTrainer(SFTTrainer):
             parameter.requires_grad_(True)
         self.remove_callback(PrinterCallback)
 
+    @property
+    def pack_tokens(self) -> int:
+        return self.fitting.plan.pack_tokens
+
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))
         return DataLoader(indices, batch_size=1, collate_fn=_as_inputs)
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
+        take = partial(self._take, model, self.steps[inputs["step"]])
+        # A rank can't take back gradients that it has begun to exchange.
+        return self.fitting.within_memory(take) if self.runner.team.size == 1 else take()
+
+    def _take(self, model: torch.nn.Module, step: Step) -> Tensor:
         runner, team = self.runner, self.runner.team
-        step = self.steps[inputs["step"]]
         examples, supervised_tokens = len(step.examples), step.supervised_tokens
         torch.manual_seed(step.seed + team.rank)
         if not runner.model.training:
             model.train()
         for term in self.terms:
             step = term.begin(step, runner, self.pack_tokens)
-        packs = runner.share(step.threads, self.pack_tokens)
+        packs = sorted(runner.share(step.threads, self.pack_tokens), key=lambda pack: -len(pack.tree))
         # Gradients and the logged loss are both averaged over the ranks.
         loss, weight = torch.zeros((), device=self.args.device), step.weight / team.size
-        with runner.attention():
+        with runner.on_path():
             for pack in packs:
                 with parallel.keeping_gradients(model) if pack is not packs[-1] else nullcontext():
                     total, losses = runner.cross_entropy(pack, [t.for_pack(pack) for t in self.terms if pack.members])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ from retort.console import say
 from retort.device import Device, release_memory
 from retort.encoding import Encoded
 from retort.fast_path import checked
+from retort.footprint import Footprint
 from retort.forward import Runner
-from retort.memory import checkpoint_layers, plan_memory
+from retort.memory import GIB, Lengths, cap_memory
 from retort.step import Step, Term
+from train.fitting import Fitting
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
 from train.parallel import spread
@@ -40,6 +42,7 @@ class Tuning:
     resumed: Path | None
     updates: int
     probes: Sequence[Encoded]  # a Step's examples, and the longest of all
+    lengths: Lengths
     validation: Validation | None
     terms: Sequence[TermMaker]
     found_pack_tokens: int | None  # by the run that is resumed
@@ -56,12 +59,13 @@ class Tuning:
             release_memory()
 
     def _train(self, recorder: Recorder | None) -> bool:
+        cap_memory(self.device, self.config.train.memory_gib)
         with ExitStack() as stack:
             terms = team.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
             runner = self._runner()
             steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
-            tokenizer, pack_tokens = self.base.encoder.tokenizer, self._fit(runner)
-            trainer = StepTrainer(runner, tokenizer, steps, self.config.train, pack_tokens, self.checkpoints, terms)
+            tokenizer, fitting = self.base.encoder.tokenizer, self._fitting(runner)
+            trainer = StepTrainer(fitting, tokenizer, steps, self.config.train, self.checkpoints, terms)
             trainer.add_callback(monitor := Monitor(trainer, self.validation, recorder))
             if recorder:
                 stack.enter_context(recorder.recording())
@@ -83,17 +87,17 @@ class Tuning:
         runner = Runner(model, device, fast=config.train.fast_path, autocast=True, team=ranks, entry=entry)
         return checked(runner, self.probes)
 
-    def _fit(self, runner: Runner) -> int:
-        wanted = self.config.train.pack_tokens
-        wanted = self.found_pack_tokens or wanted if wanted == "auto" else wanted
-        plans = runner.team.each(lambda: plan_memory(runner.causal_lm, self.device, self.probes, wanted))
-        plan = min(plans, key=lambda plan: (plan.pack_tokens, -plan.checkpointed_layers))
-        checkpoint_layers(runner.causal_lm, plan.checkpointed_layers)
+    def _fitting(self, runner: Runner) -> Fitting:
+        config, method = self.config.train, self.config.method
+        if config.pack_tokens == "auto" and self.found_pack_tokens:
+            config = replace(config, pack_tokens=self.found_pack_tokens)
+        trained = sum(parameter.numel() for parameter in runner.model.parameters() if parameter.requires_grad)
+        footprint = Footprint.of(self.base.skeleton(), method, trained, self.device, runner.team.size, config.shard)
+        fitting = Fitting.found(runner, footprint, self.lengths, config)
         if runner.fast:
-            say("speed", f"Fast path, matching the stock forward pass; Packs of up to {plan.pack_tokens:,} tokens")
-        if plan.checkpointed_layers:
-            say("memory", f"Recomputing {plan.checkpointed_layers} layers in the backward pass, to fit")
-        return plan.pack_tokens
+            say("speed", "Fast path, matching the stock forward pass")
+        say("memory", f"{fitting.plan}; peak about {fitting.plan.peak(footprint, self.lengths) / GIB:.1f} GiB")
+        return fitting
 
 
 class _LeadersSteps(Sequence[Step]):

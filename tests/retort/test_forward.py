@@ -7,7 +7,7 @@ from retort.device import Device
 from retort.encoding import Encoded
 from retort.fast_path import checked
 from retort.forward import Runner
-from retort.memory import checkpoint_layers
+from retort.memory import recompute_layers
 from tests import tiny
 from train.methods import with_adapters
 
@@ -30,7 +30,7 @@ def checked_runner(model):
 
 def packed_loss(runner, pack_tokens):
     total, loss = sum(thread.weights.sum() for thread in THREADS), 0.0
-    with runner.attention():
+    with runner.on_path():
         for pack in runner.share(THREADS, pack_tokens):
             share = runner.cross_entropy(pack)[0] / total
             share.backward()
@@ -81,7 +81,7 @@ def test_a_head_in_many_chunks_changes_nothing(monkeypatch):
 @pytest.mark.parametrize("layers", [1, 2])
 def test_checkpointed_layers_change_nothing(layers):
     model = adapted("mistral")
-    assert_matches_stock(model, sizes=[64], before=lambda runner: checkpoint_layers(runner.causal_lm, layers))
+    assert_matches_stock(model, sizes=[64], before=lambda runner: recompute_layers(runner.causal_lm, layers))
     assert [layer.gradient_checkpointing for layer in model.get_base_model().model.layers] == [True, layers == 2]
 
 

@@ -83,7 +83,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(changes, train, monkeypatch):
 
 def test_running_out_of_memory_keeps_the_checkpoint_and_logs_no_step_twice(train, monkeypatch, capsys):
     def exhaust(_):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError  # where no smaller Pack would help
 
     with monkeypatch.context() as patch:
         at_step(patch, 6, exhaust)

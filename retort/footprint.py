@@ -1,0 +1,112 @@
+"""Predicting the memory that training takes on one device, from the model's shapes alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from retort.attention import BLOCK_QUERIES
+from retort.config import MethodConfig
+from retort.device import Device
+from retort.head import CHUNK_LOGITS
+
+NF4_BYTES, NF4_SCALE_BYTES = 0.5, 0.016  # a weight; the scales are not sharded
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    weights: float
+    training: float  # gradients, Adam's moments, and copies for autocast or for other ranks
+    layers: int
+    kept: float  # for the backward pass, by a token in each layer that isn't recomputed
+    kept_key: float  # the same, by each key that attention reads
+    layer_input: float  # all that a token keeps in a recomputed layer
+    working: float  # by a token, while one layer runs backwards
+    unpacked: float  # the largest 4-bit weight, in use
+    head: float  # by a row of logits, with its gradients
+    head_rows: int
+    head_gradient: float
+
+    @staticmethod
+    def of(
+        skeleton: PreTrainedModel,
+        method: MethodConfig,
+        trained: int,
+        device: Device,
+        ranks: int = 1,
+        shard: bool = False,
+    ) -> "Footprint":
+        config, is_full, is_nf4 = skeleton.config.get_text_config(), method.name == "full", method.name == "qlora"
+        size, head, shards = device.dtype.itemsize, skeleton.get_output_embeddings(), ranks if shard else 1
+        held = FP32 if is_full else size  # of the weights, and so of the stream between layers
+        linears = [m.weight.numel() for m in skeleton.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
+        total, quantized = skeleton.num_parameters(), sum(linears) if is_nf4 else 0
+        whole = (total - quantized) * held + quantized * NF4_BYTES + (0 if is_full else trained * FP32)
+        training = 3 * FP32 * trained / shards
+        if shard:  # the embeddings and the head stay gathered, beside two layers
+            outer = sum(
+                {layer.weight: layer.weight.numel() for layer in (skeleton.get_input_embeddings(), head)}.values()
+            )
+            training += (outer * held + 2 * whole / config.num_hidden_layers) * (2 if is_full else 1)
+        elif ranks > 1:
+            training += FP32 * trained  # DDP's buckets
+        if is_full and size != FP32:
+            training += size * total
+        kept, kept_key, inner = _activations(config, method, device, held)
+        return Footprint(
+            weights=whole / shards + quantized * NF4_SCALE_BYTES,
+            training=training,
+            layers=config.num_hidden_layers,
+            kept=kept,
+            kept_key=kept_key,
+            layer_input=held * config.hidden_size,
+            working=size * (4 * inner + 2 * config.hidden_size),
+            unpacked=size * max(linears) if is_nf4 else 0,
+            head=4 * FP32 * config.vocab_size,
+            head_rows=max(1, CHUNK_LOGITS[device.kind] // config.vocab_size),
+            head_gradient=2 * FP32 * head.weight.numel() if is_full else 0,
+        )
+
+    def peak(self, tokens: int, recomputed: int, shared: int = 0) -> float:
+        """For a Pack whose examples have their first `shared` tokens in common, which each block of them reads."""
+        keys = tokens + shared * max(0, tokens - shared) / BLOCK_QUERIES
+        layer, whole = tokens * self.kept + keys * self.kept_key, self.layers - recomputed
+        at_head = (
+            whole * layer + min(tokens, self.head_rows) * self.head + self.head_gradient + 5 * tokens * self.layer_input
+        )
+        going_back = max(whole, 1) * layer + tokens * self.working + self.unpacked
+        return self.weights + self.training + recomputed * tokens * self.layer_input + max(at_head, going_back)
+
+
+def _activations(config: Any, method: MethodConfig, device: Device, held: int) -> tuple[float, float, int]:
+    """What a layer keeps for a token and for a key, and its feed-forward width, were it shaped as Llama's are."""
+    size, width, heads = device.dtype.itemsize, config.hidden_size, getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or width // heads
+    queries, keys = heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
+    experts = getattr(config, "num_experts_per_tok", None) or 0
+    inner = max(experts, 1) * (max(inner) if isinstance(inner, list) else inner)
+
+    kept = (
+        2 * held * width + size * 3 * queries
+    )  # the norms' inputs; queries, and attention's output by block and joined
+    kept += (
+        held * (queries + keys) if "qwen3" in config.model_type or "gemma3" in config.model_type else 0
+    )  # their norms
+    if method.name == "full":
+        kept += size * ((2 if size == FP32 else 5) * width + 4 * inner) + (
+            2 * FP32 * width if device.kind == "cpu" else 0
+        )
+    elif method.dropout:
+        mask = 1 if device.kind == "cuda" else size
+        kept += size * 3 * inner + (size + mask) * (5 * width + queries + inner) - size * queries
+    else:
+        kept += size * (2 * width + (4 if experts or method.dora else 2) * inner)
+    kept += 0 if method.name == "full" else size * 7 * method.rank
+    # On a GPU, grouped keys and values are repeated for each head.
+    return kept, 2 * size * (queries if device.kind == "cuda" else keys), inner

@@ -1,0 +1,56 @@
+"""The benchmark's rows: ragged (Dolly), shared (Banking77 behind one system prompt) and dense (nothing to save)."""
+
+import random
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from experiment import read_csv
+
+from retort.encoding import Encoded, Encoder, Thread
+from retort.example import Example
+from retort.files import read_jsonl
+
+LENGTH = 2048
+EXAMPLES_PER_UPDATE = {
+    "ragged": {"cpu": 16, "cuda": 16},
+    "shared": {"cpu": 32, "cuda": 32},
+    "dense": {"cpu": 2, "cuda": 8},
+}
+
+
+def updates(workload: str, data: Path, encoder: Encoder, size: int, tokens: int) -> tuple[list[Encoded], list[Encoded]]:
+    """Whole updates that come to about this many tokens, and a few short rows to hold out."""
+    rows = _shared(data, encoder) if workload == "shared" else _ragged(data, encoder)
+    held_out = sorted(islice(rows, 8), key=lambda row: row.length)[: 1 if workload == "shared" else 4]
+    rows = _dense(rows) if workload == "dense" else rows
+    chosen = list(islice(rows, size))
+    count = round(tokens / sum(row.length for row in chosen))
+    return chosen + list(islice(rows, size * max(0, count - 1))), held_out
+
+
+def _ragged(data: Path, encoder: Encoder) -> Iterator[Encoded]:
+    rows = read_jsonl(data / "dolly/dolly.jsonl")
+    pairs = [(f"{row['instruction']}\n\n{row['context']}".strip(), row["response"]) for row in rows]
+    return _encoded(pairs, [], encoder)
+
+
+def _shared(data: Path, encoder: Encoder) -> Iterator[Encoded]:
+    pairs = [(row["text"], row["category"]) for row in read_csv(data / "banking77/train.csv")]
+    return _encoded(pairs, [(data / "banking77/system.txt").read_text(encoding="utf-8").strip()], encoder)
+
+
+def _dense(rows: Iterator[Encoded]) -> Iterator[Encoded]:
+    """Dolly's rows end to end, cut into full rows that are trained on throughout."""
+    stream = (int(id) for row in rows for id in row.threads[0].ids)
+    while len(ids := np.fromiter(islice(stream, LENGTH), np.int32)) == LENGTH:
+        yield Encoded("", (Thread(ids, (np.arange(LENGTH) > 0).astype(np.float32)),))
+
+
+def _encoded(pairs: list[tuple[str, str]], system: list[str], encoder: Encoder) -> Iterator[Encoded]:
+    roles = ["system"] * len(system) + ["user", "assistant"]
+    for pair in random.Random(0).sample(pairs, len(pairs)):
+        messages = [{"role": role, "content": text} for role, text in zip(roles, [*system, *pair], strict=True)]
+        if (row := encoder.encode(Example("", messages))).length <= LENGTH:
+            yield row
