@@ -10,7 +10,7 @@ from data_prep.intake import Intake
 from data_prep.screen import Row
 from data_prep.styles import PLAIN
 from retort.config import DataConfig
-from retort.console import say
+from retort.console import counted, say
 
 FEW_ROWS = 50
 FEW_EXAMPLES = 10
@@ -49,7 +49,7 @@ def show_report(report: Mapping[str, Any]) -> None:
     parts = " + ".join(f"{count:,} {name}" for name, count in report["rows"].items())
     say("data", f"{report['read']:,} rows = {parts} + {sum(rejected.values()):,} set aside")
     if rejected:
-        say("", f"set aside: {_listed(rejected, len(rejected))}")
+        say("", f"set aside: {counted(rejected)}")
     say("", "; ".join(report["columns"]))
     lengths = ", ".join(f"{name} {tokens[name]:,}" for name in ("median", "p95", "p99", "longest"))
     say("tokens", f"a row: {lengths}; {tokens['trained_share']:.0%} are trained on")
@@ -58,7 +58,7 @@ def show_report(report: Mapping[str, Any]) -> None:
     if kept := privacy["contacts_kept_from_system_prompts"]:
         say("privacy", f"contacts kept because a system prompt gives them: {kept:,}")
     if balance := report["balance"]:
-        say("balance", f"{balance['column']} in train: {_listed(balance['train'], VALUES_SHOWN)}")
+        say("balance", f"{balance['column']} in train: {counted(balance['train'], VALUES_SHOWN)}")
     for note in report["notes"]:
         say("note", note, "yellow")
 
@@ -69,9 +69,9 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
         yield f"Only {rows['train']} training rows. Fewer than {FEW_ROWS} seldom teach a model much."
     labelled = sum(count for style, count in styles.items() if style != PLAIN)
     if len(styles) > 1 and labelled >= 0.02 * len(kept):
-        yield f"Prompts mix styles: {_listed(styles, VALUES_SHOWN)}. Write them as you will at inference."
+        yield f"Prompts mix styles: {counted(styles, VALUES_SHOWN)}. Write them as you will at inference."
     if len(formats) > 1 and (rare := {name: count for name, count in formats.items() if count < FEW_EXAMPLES}):
-        yield f"Answer formats with too few examples to learn: {_listed(rare, VALUES_SHOWN)}."
+        yield f"Answer formats with too few examples to learn: {counted(rare, VALUES_SHOWN)}."
     if conflicts := report["conflicts"]["rows"]:
         example = " and ".join(conflicts[0][:2])
         yield f"Prompts with conflicting answers: {report['conflicts']['prompts']:,}, such as {example}."
@@ -100,9 +100,3 @@ def _conflicts(rows: Sequence[Row]) -> list[list[str]]:
 
 def _counted(values: Iterator[str]) -> dict[str, int]:
     return dict(Counter(values).most_common())
-
-
-def _listed(counts: Mapping[str, int], most: int) -> str:
-    """The commonest, and the rarest where there are too many to show."""
-    entries = [f"{count:,} {name or '(empty)'}" for name, count in counts.items()]
-    return ", ".join(entries if len(entries) <= most else [*entries[: most // 2], "…", *entries[-most // 2 :]])

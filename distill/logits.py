@@ -69,7 +69,7 @@ class LogitTerm:
         for row, encoded in zip(step.rows, step.examples, strict=False):
             turns = iter(row.turns())
             self._threads += [
-                [self._as_teacher_reads(next(turns), ids) for ids in _answers(thread)] for thread in encoded.threads
+                [self._as_teacher_reads(next(turns), ids) for ids in thread.answers()] for thread in encoded.threads
             ]
         self._total, self._tokens, self._team = torch.zeros((), device=runner.device.place), step.weight, runner.team
         return step
@@ -82,7 +82,7 @@ class LogitTerm:
             return lambda logits, _: logits.new_zeros(())
         threads = [thread for member in compress(pack.members, known) for thread in self._threads[member]]
         states = runner.supervised_states(threads, self.loaded.pack_tokens)
-        counted = np.repeat(known, [np.count_nonzero(thread.weights) for thread in pack.threads])
+        counted = np.repeat(known, [thread.supervised_tokens for thread in pack.threads])
         places, weights = runner.tensor(np.cumsum(counted) - 1), runner.tensor(pack.weights * counted)
 
         def term(logits: Tensor, rows: slice) -> Tensor:
@@ -106,8 +106,3 @@ class LogitTerm:
         prompt = self.loaded.encoder.prompt_ids(self.teacher.as_asked(turn))
         ids = np.concatenate([prompt, answer]).astype(np.int32)
         return Thread(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
-
-
-def _answers(thread: Thread) -> list[np.ndarray]:
-    trained = np.flatnonzero(thread.weights)
-    return np.split(thread.ids[trained], np.flatnonzero(np.diff(trained) > 1) + 1)

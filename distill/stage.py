@@ -15,7 +15,7 @@ from retort.base_model import BaseModel
 from retort.batch_files import BatchModel
 from retort.cached_model import CachedModel
 from retort.config import Config
-from retort.console import say
+from retort.console import counted, say
 from retort.device import Device
 from retort.encoding import TemplateMismatch
 from retort.errors import InputError, RunError
@@ -154,7 +154,7 @@ class Distillation:
             return
         test.rows = [question.example for question in test.questions]
         if reasons := Counter(rejection.reason for rejection in answered.rejected):
-            note = f"On the test rows: {_listed(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
+            note = f"On the test rows: {counted(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
             say("teacher", note, "yellow")
 
     def _take_lessons(self, part: Answered, vetter: Vetter) -> None:
@@ -185,7 +185,7 @@ class Distillation:
         reasons = Counter(rejection.reason for rejection in rejected)
         usual = reasons.most_common(1)[0][0].partition(":")[0]
         raise RunError(
-            f"The teacher gave no usable answer to {len(rejected):,} of {asked:,} {what}: {_listed(reasons)}. "
+            f"The teacher gave no usable answer to {len(rejected):,} of {asked:,} {what}: {counted(reasons)}. "
             f"The first is {rejected[0].file}:{rejected[0].line}. {REMEDIES.get(usual, 'If that is as it should be,')} "
             "raise teacher.max_lost. The answers that it did give are cached."
         )
@@ -220,7 +220,7 @@ def _show(report: dict[str, Any]) -> None:
     rows, cost = report["rows"], "" if report["cost"] is None else f", at a cost of {report['cost']:,.2f}"
     say("teacher", f"{report['answers']:,} answers{cost}; the student learns {rows['train']:,} rows")
     if report["rejected"]:
-        say("", f"prompts set aside: {_listed(report['rejected'])}")
+        say("", f"prompts set aside: {counted(report['rejected'])}")
     if report.get("refusals"):
         say(
             "",
@@ -231,7 +231,3 @@ def _show(report: dict[str, Any]) -> None:
         say("", f"{rows['test']:,} test rows have true answers, and both models are scored on those")
     else:
         say("", "The teacher's answers are the test rows' references, so scores are agreement with it, not accuracy.")
-
-
-def _listed(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())

@@ -98,8 +98,7 @@ class GroupTerm:
 
 def _said(thread: Thread) -> NDArray[np.bool_]:
     """Which supervised tokens are the answers' own. The token that ends each says nothing about anyone."""
-    trained = np.flatnonzero(thread.weights)
-    return np.append(np.diff(trained) == 1, False)
+    return np.concatenate([np.arange(len(answer)) < len(answer) - 1 for answer in thread.answers()])
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class PairedTerm:
             paired += [*example.threads, *twin.threads]
             rows += example.supervised_tokens + twin.supervised_tokens
         step = replace(step, examples=[*step.examples, *(twin.scaled(0) for twin in twins.values())])
-        ends = np.cumsum([np.count_nonzero(thread.weights) for thread in step.threads])
+        ends = np.cumsum([thread.supervised_tokens for thread in step.threads])
         self._partners = np.split(np.concatenate(partners), ends[:-1])
         self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
         self._scale, self._runner = self.weight * step.weight / max(1, self._aligned), runner

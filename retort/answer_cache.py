@@ -37,14 +37,12 @@ class AnswerCache:
         self.folder = root / FOLDER / digest(model_identity)
 
     def find(self, keys: Iterable[str], limit: int) -> dict[str, Prediction]:
-        """An answer that ended by itself serves any limit that it fits. One that was cut off serves only its own."""
         wanted, found = set(keys), {}
         for row in self._rows():
-            asked_with = row.pop("limit")
-            fits = asked_with == limit or (row["stopped"] and (row["tokens"] or asked_with) <= limit)
-            if fits and row["id"] in wanted and row["id"] not in found:
-                calls = tuple(ToolCall(**call) for call in row.pop("tool_calls"))
-                found[row["id"]] = Prediction(**row, tool_calls=calls)
+            if row["id"] in wanted and row["id"] not in found:
+                asked_with, calls = row.pop("limit"), tuple(ToolCall(**call) for call in row.pop("tool_calls"))
+                if (answer := Prediction(**row, tool_calls=calls)).serves(limit, asked_with):
+                    found[answer.id] = answer
         return found
 
     def storing(self, predictions: Iterable[Prediction], limit: int) -> Iterator[Prediction]:

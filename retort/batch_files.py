@@ -52,7 +52,7 @@ class BatchModel(ServedModel):
                 if is_same_limit and isinstance(status := response.get("status_code"), int) and status != 429:
                     failures.setdefault(request, set()).add((status, line.get("id")))
                 continue
-            if is_same_limit or (answer.stopped and (answer.tokens or 0) <= max_new_tokens):
+            if limit.isdecimal() and answer.serves(max_new_tokens, asked_with=int(limit)):
                 del waiting[request]
                 yield replace(answer, share_of_time=0)
         for request, tries in failures.items():

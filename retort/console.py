@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -22,6 +22,14 @@ Advance = Callable[[int, str], None]
 
 def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def counted(counts: Mapping[str, int], most: int | None = None) -> str:
+    """The first and the last of them, where there are too many to show."""
+    entries = [f"{count:,} {name or '(empty)'}" for name, count in counts.items()]
+    if most and len(entries) > most:
+        entries = [*entries[: most // 2], "…", *entries[-most // 2 :]]
+    return ", ".join(entries)
 
 
 def say(label: str, text: str, style: str = "") -> None:

@@ -31,6 +31,15 @@ class Thread:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.count_nonzero(self.weights))
+
+    def answers(self) -> list[NDArray[np.int32]]:
+        """Each run of supervised tokens, with the one that ends it."""
+        trained = np.flatnonzero(self.weights)
+        return np.split(self.ids[trained], np.flatnonzero(np.diff(trained) > 1) + 1)
+
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
@@ -45,7 +54,7 @@ class Encoded:
 
     @property
     def supervised_tokens(self) -> int:
-        return sum(int(np.count_nonzero(thread.weights)) for thread in self.threads)
+        return sum(thread.supervised_tokens for thread in self.threads)
 
     def scaled(self, scale: float) -> "Encoded":
         return Encoded(self.id, tuple(replace(thread, scale=scale) for thread in self.threads))

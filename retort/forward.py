@@ -107,7 +107,7 @@ class Runner:
     @torch.no_grad()
     def supervised_states(self, threads: Sequence[Thread], pack_tokens: int) -> Tensor:
         """A row for each supervised token, in order, that `logits` can turn into its logits later."""
-        ends = np.cumsum([0, *(np.count_nonzero(thread.weights) for thread in threads)])
+        ends = np.cumsum([0, *(thread.supervised_tokens for thread in threads)])
         found = None
         for pack in self.share(threads, pack_tokens):
             states = self.states(pack)
@@ -131,7 +131,7 @@ class Runner:
         self.model.eval()
         for pack in self.share(threads, pack_tokens):
             losses = self.cross_entropy(pack)[1].cpu().numpy()
-            ends = np.cumsum([np.count_nonzero(thread.weights) for thread in pack.threads])
+            ends = np.cumsum([thread.supervised_tokens for thread in pack.threads])
             yield from zip(pack.members, np.split(losses, ends[:-1]), strict=bool(pack.members))
 
     def states(self, pack: Pack) -> Tensor:

@@ -39,6 +39,10 @@ class Prediction:
     def refuses(self) -> bool:
         return self.flagged_as_refusal or is_refusal(self.text)
 
+    def serves(self, limit: int, asked_with: int) -> bool:
+        """One that ended by itself serves any token limit that it fits. One that was cut off serves only its own."""
+        return asked_with == limit or (self.stopped and (self.tokens or asked_with) <= limit)
+
     @staticmethod
     def failed(id: str, error: str) -> "Prediction":
         return Prediction(id, "", stopped=False, tokens=None, error=error)

@@ -28,7 +28,7 @@ class Fair:
 
     @staticmethod
     def of(config: Config, base: BaseModel, data: Prepared) -> "Fair":
-        wanted, swapper, notes = config.fairness, Swapper.of(config.fairness), []
+        wanted, notes, terms = config.fairness, [], list[Term]()
         if wanted.drop_stereotypes:
             kept = [at for at, row in enumerate(data.train.examples) if not states_a_stereotype(row)]
             notes.append(f"training rows left out for stating a stereotype: {len(data.train) - len(kept):,}")
@@ -36,6 +36,7 @@ class Fair:
                 raise InputError("fairness.drop_stereotypes leaves no training rows.")
             data = replace(data, train=data.train.only(kept))
         if wanted.swaps:
+            swapper = Swapper.of(wanted)
             swappable, coverage = swapper.coverage(data.train.examples)
             if swappable < FEWEST_TWINS * len(data.train):
                 raise InputError(
@@ -43,10 +44,12 @@ class Fair:
                     "the prompt. List your data's names in fairness.words."
                 )
             notes.append(f"in training, {coverage}")
-        if wanted.augment:
-            data = replace(data, train=_with_twins(config, base, data, swapper))
+            if wanted.augment:
+                data = replace(data, train=_with_twins(config, base, data, swapper))
+            if wanted.name == "paired":
+                terms.append(PairedTerm(swapper, base, wanted.weight))
 
-        rows, groups, terms = data.train.examples, None, list[Term]()
+        rows, groups = data.train.examples, None
         if config.data.group:
             groups = groups_of(rows, config.data.group)
             notes.append(
@@ -55,8 +58,6 @@ class Fair:
         if groups and wanted.name == "group":
             refuse_small_steps(groups, config, 1 - config.replay.ratio * config.replay.is_on)
             terms.append(GroupTerm(_cells(config, data.train, groups), wanted.weight))
-        if wanted.name == "paired":
-            terms.append(PairedTerm(swapper, base, wanted.weight))
         return Fair(data, groups if wanted.name == "group" or wanted.balance else None, terms, notes)
 
 

@@ -9,7 +9,7 @@ from distill.asking import Question, ask
 from distill.vetting import Vetter
 from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
-from retort.console import say
+from retort.console import counted, say
 from retort.errors import RunError
 from retort.files import is_whole
 from retort.models import LocalModel
@@ -27,10 +27,7 @@ def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: Run
         if is_whole(folder.replay)
         else prepare_replay(config, base.base, task)
     )
-    rows, aside = (
-        replay.report["rows"],
-        ", ".join(f"{count:,} {why}" for why, count in replay.report["rejected"].items()),
-    )
+    rows, aside = replay.report["rows"], counted(replay.report["rejected"])
     say(
         "replay",
         f"{rows['train']:,} general rows as {config.replay.ratio:.0%} of training, and {rows['test']:,} held out",
@@ -66,7 +63,7 @@ def _answered(config: Config, base: LocalModel, prompts: Prepared) -> Prepared:
     reasons = dict(Counter(rejection.reason for rejection in rejected).most_common())
     if len(train) < len(prompts.train) / 4 or not test:
         raise RunError(
-            f"replay.own_answers: the base gave too few usable answers ({reasons}). A model that was never "
+            f"replay.own_answers: the base gave too few usable answers ({counted(reasons)}). A model that was never "
             "tuned to chat seldom stops; give it replay.path with answers, or raise replay.max_new_tokens."
         )
     say("replay", f"The base answered {len(train) + len(test):,} of {len(examples):,} prompts usably")
