@@ -27,7 +27,7 @@ def parallel_map(function: Callable[[In], Out], items: Iterable[In]) -> Iterator
     if not (first := next(chunks, None)):
         return
     workers = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2, MOST_WORKERS)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function, os.getpid())) as pool:
         running: deque[Future[list[Out]]] = deque()
         for chunk in chain([first], chunks):
             running.append(pool.submit(_run, chunk))
@@ -37,13 +37,13 @@ def parallel_map(function: Callable[[In], Out], items: Iterable[In]) -> Iterator
             yield from running.popleft().result()
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for number in signals.STOPPING:  # a scheduler signals every process, and it is for the parent to act
         signal.signal(number, signal.SIG_IGN)
-    signals.exit_with_parent()
+    signals.exit_with(parent)
 
 
 def _run(chunk: list[Any]) -> list[Any]:

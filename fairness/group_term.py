@@ -93,7 +93,10 @@ class GroupTerm:
     def _tokens(self, pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
         shares = [self._shares[member] for member in pack.members]
         folds = np.repeat([self._folds[member] for member in pack.members], list(map(len, shares)))
-        return torch.from_numpy(folds).to(device), torch.from_numpy(np.concatenate(shares)).to(device)
+        return (
+            torch.from_numpy(folds).to(device, non_blocking=True),
+            torch.from_numpy(np.concatenate(shares)).to(device, non_blocking=True),
+        )
 
 
 def _said(thread: Thread) -> NDArray[np.bool_]:

@@ -14,9 +14,8 @@ from uuid import uuid4
 
 import platformdirs
 
-from retort.errors import InputError
 from retort.example import Example
-from retort.files import digest
+from retort.files import digest, unwritable
 from retort.replies import Prediction, ToolCall
 from retort.sampling import GREEDY, Sampling
 
@@ -58,7 +57,7 @@ class AnswerCache:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             file = path.open("a", encoding="utf-8", buffering=1)
         except OSError as error:
-            raise InputError(f"cache_dir: {self.folder} can't be written: {error.strerror}.") from error
+            raise unwritable("cache_dir", self.folder, error) from None
         try:
             for prediction in predictions:
                 if not prediction.error or prediction.tokens is not None:

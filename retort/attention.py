@@ -19,8 +19,11 @@ from transformers.masking_utils import causal_mask_function
 from retort.packing import Indices, Tree
 
 IMPLEMENTATION = "retort"
-# Short threads attend together under a mask: fewer calls and fewer copies of their shared prefix.
-BLOCK_QUERIES = 128
+
+
+def block_queries(prefix: int, device_kind: str) -> int:
+    """Short threads attend together under a mask, up to this many tokens: fewer calls, and fewer copies of a prefix."""
+    return max(256, prefix) if device_kind == "cuda" else max(128, prefix // 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +79,7 @@ class _Block:
         self.keys = np.concatenate([paths[0][paths[0] < start], np.arange(start, end)])
         self.paths = paths
         self.length = max(map(len, paths))
-        self.positions = torch.from_numpy(tree.positions[self.keys]).to(device)
+        self.positions = torch.from_numpy(tree.positions[self.keys]).to(device, non_blocking=True)
         self._masks: dict[Reach, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
@@ -85,14 +88,17 @@ class _Block:
             with in_fp32(query):
                 weights = scoring.weights(query.float() @ key.float().mT, self._mask(reach, query.dtype) == 0)
             return weights.to(value.dtype) @ value
-        if len(self.paths) == 1 and reach.is_causal(self.length):
-            mask: Tensor = causal_lower_right(self.queries, len(self.keys))
-        else:
+        mask: Tensor | None = None
+        if len(self.paths) > 1 or not reach.is_causal(self.length):
             mask = self._mask(reach, query.dtype)
+        elif self.queries < len(self.keys):
+            mask = causal_lower_right(self.queries, len(self.keys))
         if query.is_cuda:  # its masked kernel takes no grouped heads
             key, value = _repeat_heads(query, key, value)
         grouped = key.shape[1] != query.shape[1]
-        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=grouped)
+        return functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scoring.scale, enable_gqa=grouped
+        )
 
     def _mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
         """Additive, and built once for all the layers of one reach."""
@@ -102,7 +108,7 @@ class _Block:
             for path in self.paths:
                 columns = np.searchsorted(self.keys, path)
                 allowed[np.ix_(columns[columns >= prefix] - prefix, columns)] = True
-            same_thread = torch.from_numpy(allowed).to(self.positions.device)
+            same_thread = torch.from_numpy(allowed).to(self.positions.device, non_blocking=True)
             visible = same_thread & reach.allows(self.positions[prefix:, None], self.positions[None, :])
             self._masks[reach] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._masks[reach]
@@ -112,8 +118,10 @@ class TreeAttention:
     """Each token sees the tokens before it on its own path, so the cost is about the sum of the threads' squares."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.blocks = [_Block(tree, paths, start, end, device) for paths, start, end in _neighbours(tree)]
-        self.keys = torch.from_numpy(np.concatenate([block.keys for block in self.blocks])).to(device)
+        self.blocks = [_Block(tree, paths, start, end, device) for paths, start, end in _neighbours(tree, device)]
+        self.keys = torch.from_numpy(np.concatenate([block.keys for block in self.blocks])).to(
+            device, non_blocking=True
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
         # One gather and one split each: slicing by block would cost a row-sized gradient per block.
@@ -127,14 +135,14 @@ class TreeAttention:
         return torch.cat(outputs, 1)
 
 
-def _neighbours(tree: Tree) -> Iterator[tuple[list[Indices], int, int]]:
+def _neighbours(tree: Tree, device: torch.device) -> Iterator[tuple[list[Indices], int, int]]:
     """Runs of paths, with the part of the row that they add."""
     paths: list[Indices] = []
     start = end = 0
     for path in tree.paths:
         if path[-1] < end:  # it adds nothing
             continue
-        if paths and path[-1] + 1 - start > BLOCK_QUERIES:
+        if paths and path[-1] + 1 - start > block_queries(int(tree.positions[start]), device.type):
             yield paths, start, end
             paths, start = [], end
         paths.append(path)

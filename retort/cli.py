@@ -14,7 +14,7 @@ from retort.config import Config
 from retort.console import complain, console
 from retort.errors import Exit, RetortError, Stopped
 from retort.files import explaining_full_disk
-from retort.launch import is_helper, on_all_devices
+from retort.launch import has_peers, is_helper, on_all_devices
 from retort.sources import data_sources
 
 MULTIRUN = {"-m", "--multirun"}
@@ -64,7 +64,7 @@ def run_command(
         else:
             config = compose(arguments, training_job=training_job)
             work = partial(job, config)
-        if not is_helper():
+        if not has_peers():
             data_sources(config.data)  # a missing file shouldn't wait for torch to load
         if runs_models and not config.dry_run:
             return on_all_devices(config, work)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
@@ -54,8 +55,8 @@ def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
 def multirun(arguments: Sequence[str]) -> dict[str, list[str]]:
     """The arguments of each run of a sweep, by those that tell it from the others."""
     choices = [_choices(*_split(argument)) for argument in arguments]
-    if (count := math.prod(map(len, choices))) > MOST_RUNS:
-        raise InputError(f"This sweep has {count:,} runs, and the most is {MOST_RUNS:,}.")
+    if math.prod(map(len, choices)) > MOST_RUNS:
+        raise InputError(f"This sweep has more than {MOST_RUNS:,} runs, which is the most.")
     return {
         " ".join(choice for choice, among in zip(run, choices, strict=True) if len(among) > 1): list(run)
         for run in product(*choices)
@@ -69,8 +70,11 @@ def _choices(key: str, value: str) -> list[str]:
         return [f"{key}={value}"]
     if not parsed.is_sweep_override():
         return [f"{key}={value}"]
-    is_listed = parsed.is_range_sweep() or parsed.value_type in (ValueType.CHOICE_SWEEP, ValueType.SIMPLE_CHOICE_SWEEP)
-    if not is_listed or not (values := list(islice(parsed.sweep_string_iterator(), MOST_RUNS + 1))):
+    values = []
+    if parsed.is_range_sweep() or parsed.value_type in (ValueType.CHOICE_SWEEP, ValueType.SIMPLE_CHOICE_SWEEP):
+        with suppress(ValueError, HydraException):  # as for a range with a step of 0
+            values = list(islice(parsed.sweep_string_iterator(), MOST_RUNS + 1))
+    if not values:
         raise InputError(f"{key}={value} can't be swept. List the values, as in {key}=a,b, or give a range(1,4).")
     return [f"{key}={each}" for each in values]
 

@@ -98,6 +98,11 @@ def explaining_full_disk() -> Iterator[None]:
         ) from None
 
 
+def unwritable(key: str, path: Path, error: OSError) -> Exception:
+    """A full disk is no mistake in the config, and keeps its own error."""
+    return error if error.errno in NO_ROOM else InputError(f"{key}: {path} can't be written: {error.strerror}.")
+
+
 def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")
 

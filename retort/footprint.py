@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from retort.attention import BLOCK_QUERIES
+from retort.attention import block_queries
 from retort.config import MethodConfig
 from retort.device import Device
 from retort.head import CHUNK_LOGITS
@@ -20,6 +20,8 @@ FP32 = 4
 class Footprint:
     """In bytes."""
 
+    device_kind: str
+    loaded: float  # the whole model, as the gates hold it
     weights: float
     training: float  # gradients, Adam's moments, and copies for autocast or for other ranks
     layers: int
@@ -56,9 +58,11 @@ class Footprint:
         elif ranks > 1:
             training += FP32 * trained  # DDP's buckets
         if is_full and size != FP32:
-            training += size * total
+            training += size * (head.weight.numel() if shard else total)
         kept, kept_key, inner = _activations(config, method, device, held)
         return Footprint(
+            device_kind=device.kind,
+            loaded=(total - quantized) * size + quantized * (NF4_BYTES + NF4_SCALE_BYTES),
             weights=whole / shards + quantized * NF4_SCALE_BYTES,
             training=training,
             layers=config.num_hidden_layers,
@@ -73,8 +77,8 @@ class Footprint:
         )
 
     def peak(self, tokens: int, recomputed: int, shared: int = 0) -> float:
-        """For a Pack whose examples have their first `shared` tokens in common, which each block of them reads."""
-        keys = tokens + shared * max(0, tokens - shared) / BLOCK_QUERIES
+        """For a Pack whose examples have up to `shared` tokens in common, which each block of them reads."""
+        keys = tokens + shared * max(0, tokens - shared) / block_queries(shared, self.device_kind)
         layer, whole = tokens * self.kept + keys * self.kept_key, self.layers - recomputed
         at_head = (
             whole * layer + min(tokens, self.head_rows) * self.head + self.head_gradient + 5 * tokens * self.layer_input

@@ -27,6 +27,11 @@ GRACE_SECONDS = 60
 OTHERS_SHARDING = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
 
 
+def has_peers() -> bool:
+    """Other commands were started with this one, and wait for it to join them."""
+    return os.environ.get("WORLD_SIZE" if _is_launched() else NODES, "1") != "1"
+
+
 def is_helper() -> bool:
     return os.environ.get("RANK" if _is_launched() else NODE, "0") != "0"
 
@@ -75,7 +80,10 @@ def _started_ranks(count: int, kind: str) -> Iterator[None]:
             shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         ours, *others = (shared | {"RANK": str(node * count + at), "LOCAL_RANK": str(at)} for at in range(count))
         # With -P, a train.py of the user's doesn't shadow Retort's.
-        command, path = [sys.executable, "-P", "-m", __name__, kind], {"PYTHONPATH": os.pathsep.join(sys.path)}
+        command, path = (
+            [sys.executable, "-P", "-m", __name__, kind, str(os.getpid())],
+            {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
         helpers = [subprocess.Popen(command, env=os.environ | path | seat, start_new_session=True) for seat in others]
         over = threading.Event()
         for helper in helpers:
@@ -92,9 +100,13 @@ def _started_ranks(count: int, kind: str) -> Iterator[None]:
 
 def _outlive_briefly(helper: subprocess.Popen[bytes], over: threading.Event) -> None:
     """A GPU that waits for a dead rank doesn't notice, and holds up its process."""
-    if (code := helper.wait()) and not over.wait(GRACE_SECONDS):
-        complain(f"Another rank ended with code {code}. What was saved is kept: run the same command again.")
-        os._exit(Exit.BROKE)
+    if code := helper.wait():
+        while not over.wait(GRACE_SECONDS):
+            from retort import team
+
+            if team.current().size == 1 or team.current().is_in_an_order:  # else it is at work alone, and will notice
+                complain(f"Another rank ended with code {code}. What was saved is kept: run the same command again.")
+                os._exit(Exit.BROKE)
 
 
 @contextmanager
@@ -179,5 +191,5 @@ def _take_gpu(index: int) -> None:
 if __name__ == "__main__":
     from retort.cli import exit_code_of
 
-    signals.exit_with_parent()
+    signals.exit_with(int(sys.argv[2]))
     sys.exit(exit_code_of(lambda: _help(sys.argv[1])))

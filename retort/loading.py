@@ -19,10 +19,18 @@ NF4: dict[str, Any] = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_
 
 
 def load_weights(
-    base: BaseModel, device: Device, *, nf4: bool = False, dtype: torch.dtype | None = None, folder: Path | None = None
+    base: BaseModel,
+    device: Device,
+    *,
+    nf4: bool = False,
+    dtype: torch.dtype | None = None,
+    folder: Path | None = None,
+    to_shard: bool = False,
 ) -> PreTrainedModel:
     """The base's weights, or a full set of tuned ones from `folder`."""
     name = str(folder or base.name)
+    # Before torch 2.13, FSDP takes only floats. The bits are the same.
+    four_bit = NF4 | {"bnb_4bit_compute_dtype": device.dtype, "bnb_4bit_quant_storage": "float32" if to_shard else None}
     transformers.logging.disable_progress_bar()
     enable_progress_bars()  # the hub's, for downloads, which the line above took with it
     try:
@@ -33,7 +41,7 @@ def load_weights(
             trust_remote_code=base.trust_remote_code,
             dtype=dtype or device.dtype,
             device_map=device.place,
-            quantization_config=BitsAndBytesConfig(**NF4, bnb_4bit_compute_dtype=device.dtype) if nf4 else None,
+            quantization_config=BitsAndBytesConfig(**four_bit) if nf4 else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, in words that don't point to a silenced log
         )

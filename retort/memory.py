@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.footprint import Footprint
-from retort.packing import shared_by_all
+from retort.packing import shared_lengths
 
 GIB = 2**30
 CUDA_CONTEXT = 0.6 * GIB
@@ -31,13 +31,15 @@ class Lengths:
     longest: int
     shared: int = 0  # by all examples, at their start
     most_examples: int = 2**20  # in a Step
+    most_shared: int = 0  # by any two
 
     @staticmethod
     def of(examples: Sequence[Encoded], most_examples: int = 2**20) -> "Lengths":
         """From the longest example and a few others."""
-        starts = list({row.threads[0].ids.tobytes(): row.threads[0].ids for row in examples}.values())
+        distinct = {row.threads[0].ids.tobytes(): row.threads[0].ids for row in examples}
+        shared = shared_lengths([distinct[key] for key in sorted(distinct)])[1:] or [0]
         threads = max(len(row.threads) for row in examples)
-        return Lengths(max(row.length for row in examples), shared_by_all(starts), most_examples * threads)
+        return Lengths(max(row.length for row in examples), min(shared), most_examples * threads, max(shared))
 
     def fullest(self, pack_tokens: int) -> int:
         """The most that a Pack of this size can come to hold. An example is never cut."""
@@ -54,7 +56,7 @@ class MemoryPlan:
         return f"Packs of up to {self.pack_tokens:,} tokens{recomputing}"
 
     def peak(self, footprint: Footprint, lengths: Lengths) -> float:
-        return footprint.peak(lengths.fullest(self.pack_tokens), self.recomputed_layers, lengths.shared)
+        return footprint.peak(lengths.fullest(self.pack_tokens), self.recomputed_layers, lengths.most_shared)
 
     def smaller(self, lengths: Lengths, layers: int) -> "MemoryPlan | None":
         """What to try once this has run out of memory."""
@@ -98,7 +100,7 @@ def gib_for(peak: float, device: Device) -> float:
 def cap_memory(device: Device, gib: float | None) -> None:
     """Makes a GPU behave as one of this size."""
     if device.kind == "cuda":
-        allowed = (gib * GIB - CUDA_CONTEXT) / torch.cuda.mem_get_info()[1] if gib else 1
+        allowed = (gib * GIB - CUDA_CONTEXT) / torch.cuda.mem_get_info()[1] if gib else 1.0
         torch.cuda.set_per_process_memory_fraction(min(max(allowed, 0.001), 1.0))
 
 

@@ -29,6 +29,7 @@ from retort.files import (
     file_digest,
     read_json,
     read_users_text,
+    unwritable,
     write_json,
     write_text,
 )
@@ -157,7 +158,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise InputError(f"out: {self.path} can't be written: {error.strerror}.") from error
+            raise unwritable("out", self.path, error) from None
         try:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

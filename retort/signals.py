@@ -54,12 +54,12 @@ def _handle(number: int, _: Any) -> None:
         raise KeyboardInterrupt
 
 
-def exit_with_parent() -> None:
+def exit_with(parent: int) -> None:
     """For a child process: after a kill -9 of its parent, nothing else would end it."""
 
-    def watch(parent: int) -> None:
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

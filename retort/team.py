@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from threading import Event
 from typing import Any, TypeVar
@@ -35,6 +35,7 @@ class Team:
         self._control = control
         self.rank, self.size = (control.rank(), control.size()) if control else (0, 1)
         self.is_scattered = False  # one rank has left an order that the others may still be in
+        self.is_in_an_order = False
         self._shared_error: BaseException | None = None
 
     @property
@@ -44,9 +45,13 @@ class Team:
     @contextmanager
     def leading(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
         """The helpers call the function while the leader runs the block."""
-        with self._in_step():
-            self.from_leader(lambda: (function, arguments))
-            yield
+        self.is_in_an_order = True
+        try:
+            with self._in_step():
+                self.from_leader(lambda: (function, arguments))
+                yield
+        finally:
+            self.is_in_an_order = False
 
     def help_until_dismissed(self) -> None:
         while True:
@@ -61,7 +66,7 @@ class Team:
                     raise
 
     def dismiss_helpers(self) -> None:
-        if not self.is_scattered:
+        with suppress(Scattered):
             self.from_leader(lambda: None)
 
     def each(self, function: Callable[[], T]) -> list[T]:

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class Tracker:
             return
         with self._guard():
             self._run = _start(config, folder, run_id)
-            self._logged = max(0, self._run.starting_step - 1)
+            self._logged = max(0, self._run.step - 1)
             self._run.define_metric("step", hidden=True)
             self._run.define_metric("*", step_metric="step")
             self._run.define_metric("validation/loss", step_metric="step", summary="min")
@@ -90,6 +90,10 @@ class Tracker:
         except Exception as error:  # whatever W&B does, the run goes on
             self._run = None
             say("wandb", f"Tracking stopped ({first_line(error)}). metrics.jsonl has every figure.", "yellow")
+            with suppress(Exception):  # or its hook at exit shows the same failure as a traceback
+                import wandb
+
+                wandb.teardown()
 
 
 @contextmanager

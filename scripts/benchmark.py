@@ -27,7 +27,7 @@ from retort.device import Device
 from retort.files import read_json, write_json
 
 TOKENS = {"cpu": 6_000, "cuda": 48_000}  # a run
-TRIAL_TOKENS = {"cpu": 4_200, "cuda": 24_000}  # for trying one of TRL's settings
+TRIAL_TOKENS = {"cpu": 4_200, "cuda": 12_000}  # for trying one of TRL's settings
 HEADINGS = ("Workload", "Method", "TRL's best", "TRL, tokens/s", "Retort", "Ratio", "Peak GiB", "Matrix rate", "Loss")
 
 
@@ -44,12 +44,13 @@ class Bench:
         print(f"  {trl or 'Retort'!s:<36}{figures}{planned}", flush=True)
         return found
 
-    def best_setting(self, task: Task, tokens: int) -> TrlSetting:
+    def best_setting(self, task: Task, tokens: int, warms_up: bool) -> TrlSetting:
         """Passes grow until they get slower. TRL's packing is left out, since it changes an update's rows."""
         rows = sorted(task.rows[: task.batch_size], key=lambda row: row.length)
         while len(rows) > 1 and sum(row.length for row in rows) > tokens:
             rows = rows[::2]
-        trial, speeds = replace(task, rows=rows, batch_size=len(rows)), dict[TrlSetting, float]()
+        trial = replace(task, rows=rows * (2 if warms_up else 1), batch_size=len(rows), warms_up=warms_up)
+        speeds: dict[TrlSetting, float] = {}
         for flat, recompute in ((False, False), (True, False), (False, True)):
             last = 0.0
             for batch in (2**power for power in range(flat, len(rows).bit_length())):
@@ -59,7 +60,7 @@ class Bench:
                 if not found or found.tokens_per_second < last:
                     break
                 last = speeds[setting] = found.tokens_per_second
-        return max(speeds, key=speeds.__getitem__)
+        return max(speeds, key=speeds.__getitem__, default=TrlSetting(1, recompute=True))
 
 
 def compare(bench: Bench, task: Task, setting: TrlSetting, repeats: int, rate: float) -> tuple[list[str], bool]:
@@ -117,7 +118,7 @@ def main() -> int:
                 continue
             key = f"{device.describe()}, {options.memory_gib}, {Path(options.model).name}, {workload}, {method}"
             if key not in known:
-                known[key] = asdict(bench.best_setting(task, TRIAL_TOKENS[device.kind]))
+                known[key] = asdict(bench.best_setting(task, TRIAL_TOKENS[device.kind], device.kind == "cuda"))
                 write_json(options.found, known)
                 print("  From here on, TRL runs at the best of those")
             row, agree = compare(bench, task, TrlSetting(**known[key]), options.repeats, rate)

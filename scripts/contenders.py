@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback, set_seed
-from trl import SFTConfig, SFTTrainer
+from trl import SFTTrainer
 
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
@@ -29,7 +29,7 @@ from retort.packing import Pack
 from train.fitting import Fitting
 from train.methods import with_adapters
 from train.steps import Steps
-from train.trainer import StepTrainer
+from train.trainer import OneDeviceConfig, StepTrainer
 
 LEARNING_RATE = 2e-4
 
@@ -52,6 +52,7 @@ class Task:
     held_out: Sequence[Encoded]
     batch_size: int
     memory_gib: float | None = None
+    warms_up: bool = False  # with an update that isn't timed
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,15 @@ class Result:
 
 class Stopwatch(TrainerCallback):
     def __init__(self) -> None:
-        self.began = self.seconds = 0.0
+        self.times: list[float] = []
         self.losses: list[float] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.perf_counter()
+        self.times.append(time.perf_counter())
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:  # reading the loss has waited for the device
-            self.seconds = time.perf_counter() - self.began
+            self.times.append(time.perf_counter())
             self.losses.append(logs["loss"])
 
 
@@ -136,15 +137,23 @@ def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner)
         trainer.add_callback(watch := Stopwatch())
         trainer.train()
     peak, tokens = _peak_gib(device), sum(step.tokens for step in steps)
-    speeds = (amount / watch.seconds for amount in (tokens, _operations(base, trained, packs)))
-    return Result(next(speeds), next(speeds), peak, planned, watch.losses, (before, held_out_loss()))
+    first = int(task.warms_up)
+    speed = sum(step.tokens for step in list(steps)[first:]) / (watch.times[-1] - watch.times[first])
+    return Result(
+        speed,
+        speed * _operations(base, trained, packs) / tokens,
+        peak,
+        planned,
+        watch.losses,
+        (before, held_out_loss()),
+    )
 
 
 def _trl_trainer(stock: Runner, base: BaseModel, steps: Steps, setting: TrlSetting, folder: str) -> SFTTrainer:
     # Sorting within each update keeps TRL's padding to the least possible, and changes no gradient.
     threads = [thread for step in steps for thread in sorted(step.threads, key=len)]
     rows = [{"input_ids": t.ids.tolist(), "labels": np.where(t.weights > 0, t.ids, -100).tolist()} for t in threads]
-    arguments = SFTConfig(
+    arguments = OneDeviceConfig(
         output_dir=folder,
         max_steps=len(steps),
         per_device_train_batch_size=setting.batch,
@@ -158,6 +167,7 @@ def _trl_trainer(stock: Runner, base: BaseModel, steps: Steps, setting: TrlSetti
         gradient_checkpointing=setting.recompute,
         use_cpu=stock.device.kind == "cpu",
         bf16=stock.device.precision == "bf16",
+        fp16=stock.device.precision == "fp16",
         logging_steps=1,
         save_strategy="no",
         report_to="none",

@@ -28,6 +28,7 @@ setup: |
   uv pip install --python ~/retort-env --constraint constraints.txt .
 
 run: |
+  set -e
   source ~/retort-env/bin/activate
   export WANDB_DIR=~ RETORT_NODES=$SKYPILOT_NUM_NODES RETORT_NODE=$SKYPILOT_NODE_RANK
   export MASTER_ADDR=$(head -n 1 <<<"$SKYPILOT_NODE_IPS") MASTER_PORT=29500

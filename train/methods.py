@@ -30,7 +30,7 @@ def load_for_training(
     place = replace(device, kind="cpu") if to_shard and method.name != "qlora" else device
     if method.name == "full":
         return load_weights(base, place, dtype=torch.float32, folder=checkpoint)
-    model = load_weights(base, place, nf4=method.name == "qlora")
+    model = load_weights(base, place, nf4=method.name == "qlora", to_shard=to_shard)
     if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
         say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
     set_seed(seed)

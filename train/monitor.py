@@ -97,7 +97,6 @@ class Monitor(TrainerCallback):
     def __init__(self, trainer: StepTrainer, validation: Validation | None, recorder: Recorder | None) -> None:
         self.trainer, self.validation = trainer, validation
         self.recorder: Any = recorder
-        self.signalled = False
         self._baseline: dict[str, float] = {}
         self._step_began = 0.0
 
@@ -115,8 +114,8 @@ class Monitor(TrainerCallback):
         figures = self._figures(logs) | (self._baseline if step == 1 else {})
         if self.validation and (step == state.max_steps or step % self.validation.every == 0):
             figures["validation_loss"] = self.validation.loss(trainer)
-        self.signalled = team.was_signalled()
-        decision = team.from_leader(lambda: self.recorder.decide(step, figures, self.signalled))
+        signalled = team.was_signalled()
+        decision = team.from_leader(lambda: self.recorder.decide(step, figures, signalled))
         if decision.save:
             write = trainer.snapshot()
             team.from_leader(lambda: self.recorder.save(step, write))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,8 +51,11 @@ def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
     for module in entry.modules():
         if state := getattr(getattr(module, "weight", None), "quant_state", None):
             module.quant_state = state  # FSDP hands a 4-bit layer a plain tensor, and bitsandbytes then looks here
+    # In full tuning, autocast would else keep a 16-bit copy of every gathered layer for the backward pass.
+    is_full = all(parameter.requires_grad for parameter in entry.parameters())
+    policy = MixedPrecisionPolicy(device.dtype if is_full else None, torch.float32, cast_forward_inputs=False)
     for layer in reversed(layers):  # inner ones first
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, mp_policy=policy)
     # The head is used a chunk at a time, and as often as each rank needs, so it must stay gathered.
     fully_shard(entry, mesh=mesh, reshard_after_forward=False)
     if not layers or not all(isinstance(parameter, DTensor) for parameter in entry.parameters()):

@@ -1,5 +1,6 @@
 """What a run is about to do, and whether it fits."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -75,12 +76,16 @@ class Forecast:
         parts = {"weights": footprint.weights, "gradients and optimizer": footprint.training}
         parts["activations"] = peak - sum(parts.values())
         say("", f"peak {peak / GIB:.1f} GiB: " + ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items()))
-        if peak > self.room:
-            options = [*self._what_would_fit(footprint), f"{gib_for(peak, device):.1f} GiB a device"]
+        if footprint.loaded > self.room and self.shard:
+            say("", f"The gates load the whole model on each device, which takes {footprint.loaded / GIB:.1f} GiB.")
+        if not self._fits(footprint):
+            needed = gib_for(max(peak, footprint.loaded), device)
+            options = [*self._what_would_fit(footprint), f"{math.ceil(needed)} GiB a device"]
             say("", f"That doesn't fit. Any one of these would: {'; '.join(options)}.", "yellow")
 
     def _fits(self, footprint: Footprint | None = None) -> bool:
-        return self.plan(footprint or self.footprint())[1] <= self.room
+        footprint = footprint or self.footprint()
+        return max(self.plan(footprint)[1], footprint.loaded) <= self.room
 
     def _what_would_fit(self, footprint: Footprint) -> Iterator[str]:
         if self.pack_tokens != "auto" and replace(self, pack_tokens="auto")._fits(footprint):
@@ -96,13 +101,6 @@ class Forecast:
         lengths = range(self.lengths.shared + SHORTEST_ADVISED, self.lengths.longest, 64)
         if fitting := bisect_right(lengths, False, key=is_too_long):
             yield f"rows of at most {lengths[fitting - 1]:,} tokens"
-        # The gates still load it whole, though at the device's precision.
-        alone = Footprint.of(
-            self.base.skeleton(),
-            replace(self.method, name="qlora" if self.method.name == "qlora" else "lora"),
-            0,
-            self.device,
-        )
         sharded = (count for count in MORE_RANKS if replace(self, ranks=count, shard=True)._fits())
-        if alone.weights < self.room and self.device.kind == "cuda" and (count := next(sharded, None)):
+        if self.device.kind == "cuda" and (count := next(sharded, None)):
             yield f"train.shard=true on {count} GPUs"

@@ -2,17 +2,19 @@
 
 import math
 import re
-from collections.abc import Mapping
+import traceback
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from retort import team
 from retort.config import Config
 from retort.console import complain, console, printable, say
-from retort.errors import Exit, InputError, RunError
-from retort.files import digest, file_digest, is_whole, read_json
+from retort.errors import Exit, InputError, RetortError, Stopped
+from retort.files import digest, explaining_full_disk, file_digest, is_whole, read_json
 from retort.provenance import Provenance
 from retort.run_folder import RunFolder
 from train.history import History
@@ -50,23 +52,31 @@ def sweep(configs: Mapping[str, Config]) -> Exit:
         raise InputError("A sweep is ranked on validation rows, so data.validation can't be 0.")
     if len({(config.device, config.devices) for config in configs.values()}) > 1:
         raise InputError("A sweep's runs share their devices, so device and devices take one value each.")
-    trials = []
+    trials: list[Trial] = []
     for number, (label, config) in enumerate(configs.items(), 1):
         say("sweep", f"{number} of {len(configs)}: {label}", "bold")
-        trials.append(_try(label, replace(config, out=config.out and str(Path(config.out, _folder_name(label))))))
+        trials.append(_try(label, config, taken={trial.folder.path for trial in trials if trial.folder}))
+        if team.current().is_scattered:
+            complain(f"The ranks have lost each other, so the sweep ends with {len(configs) - number} runs not begun.")
+            break
     if not next(iter(configs.values())).dry_run:
         _show(sorted(trials, key=lambda trial: trial.loss))
     return min((trial.exit_code for trial in trials), key=WORST_FIRST.index)
 
 
-def _try(label: str, config: Config) -> Trial:
+def _try(label: str, config: Config, taken: Collection[Path]) -> Trial:
     job = None
     try:
-        job = Job.of(config)
-        return Trial(label, job.run(), job.folder)
-    except (InputError, RunError) as error:
-        complain(str(error))
-        return Trial(label, error.exit_code, job.folder if job else None)
+        with explaining_full_disk():
+            job = Job.of(replace(config, out=config.out and str(Path(config.out, _folder_name(label)))))
+            if job.folder.path in taken:  # by a run with the same weights, whose gates or exports may differ
+                job = Job.of(replace(config, out=f"{job.folder.path}-{digest(label)[:4]}"))
+            return Trial(label, job.run(), job.folder)
+    except Stopped:
+        raise
+    except Exception as error:
+        complain(str(error) if isinstance(error, RetortError) else traceback.format_exc())
+        return Trial(label, getattr(error, "exit_code", Exit.BROKE), job.folder if job else None)
 
 
 def _folder_name(label: str) -> str:

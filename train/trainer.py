@@ -24,7 +24,7 @@ from train.fitting import Fitting
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
 
-class _OneDevice(SFTConfig):
+class OneDeviceConfig(SFTConfig):
     @property
     def n_gpu(self) -> int:
         """Seeing several GPUs, Trainer would reach for DataParallel, which SFTTrainer refuses."""
@@ -161,7 +161,7 @@ def _as_inputs(indices: list[int]) -> dict[str, int]:
 
 
 def _arguments(config: TrainConfig, runner: Runner, steps: int, folder: Path) -> SFTConfig:
-    return _OneDevice(
+    return OneDeviceConfig(
         output_dir=str(folder),
         max_steps=steps,
         learning_rate=config.learning_rate,

@@ -48,7 +48,7 @@ class Tuning:
     found_pack_tokens: int | None  # by the run that is resumed
 
     def lead(self, recorder: Recorder) -> bool:
-        """Whether a signal cut it short."""
+        """Whether a signal came, which leaves the last step saved."""
         with team.current().leading(self._run):
             return self._run(recorder)
 
@@ -66,12 +66,12 @@ class Tuning:
             steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
             tokenizer, fitting = self.base.encoder.tokenizer, self._fitting(runner)
             trainer = StepTrainer(fitting, tokenizer, steps, self.config.train, self.checkpoints, terms)
-            trainer.add_callback(monitor := Monitor(trainer, self.validation, recorder))
+            trainer.add_callback(Monitor(trainer, self.validation, recorder))
             if recorder:
                 stack.enter_context(recorder.recording())
             with signals.deferred():
                 trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed))
-        return monitor.signalled
+        return team.current().was_signalled()
 
     def _runner(self) -> Runner:
         config, device, ranks = self.config, self.device, team.current()

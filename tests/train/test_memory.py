@@ -118,6 +118,7 @@ def test_less_memory_first_shrinks_packs_and_then_recomputes_layers():
     [
         ({}, ["method=qlora", "train.memory_gib=8"], None),
         (LLAMA_70B, ["method=qlora", "train.memory_gib=48"], None),
+        (LLAMA_70B, ["method=qlora", "train.memory_gib=24", "train.shard=true", "devices=8"], r"3\d GiB a device"),
         ({}, ["method=lora", "train.memory_gib=12"], "method=qlora"),
         ({}, ["method=full", "train.memory_gib=80"], r"method=lora; train.shard=true on \d GPUs"),
     ],

@@ -61,6 +61,7 @@ def ran(model_folder, tmp_path_factory):
     tiny.save(folder / "tied", tie_word_embeddings=True)
     job = [*busy_job(model_folder, folder), "train.max_steps=4", "train.pack_tokens=150"]
     commands = {name: [*job, *changes, f"out=two/{name}", None] for name, changes in JOBS.items()}
+    commands["bf16"] = [*job, *JOBS["sharded full"], "model.precision=bf16", "out=bf16", None]
     commands["diverges"] = [*job, "method=full", "train.learning_rate=30", "out=diverges", None]
     commands["goes on"] = [*job, *JOBS["sharded qlora"], "out=goes-on", None]
     commands["stops"] = [*job, *JOBS["sharded tied"], "out=stops", 2]
@@ -92,7 +93,7 @@ def test_two_ranks_train_and_gate_as_one_does(ran, monkeypatch):
     folder, job, codes, done = ran
     monkeypatch.chdir(folder)
     assert codes == dict.fromkeys(codes, 0) | {"diverges": 1, "stops": 75}, done.stderr
-    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the stock")) == (5, 0)
+    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the stock")) == (6, 0)
     assert len(done.stderr.splitlines()) == 2  # each of the two endings, once
     for name, changes in JOBS.items():
         one, two = Path("one", name), Path("two", name)
@@ -102,6 +103,8 @@ def test_two_ranks_train_and_gate_as_one_does(ran, monkeypatch):
             assert ours.get("prediction") == theirs.get("prediction")
             assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-3)
     assert [row["examples"] for row in metrics(Path("two/plain"))] == [24, 24, 1, 24]
+    for ours, theirs in zip(metrics(Path("bf16")), metrics(Path("one/sharded full")), strict=True):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=0.03)
 
     # Either way between one device and two sharded ones.
     assert_alike(Path("goes-on"), Path("one/sharded qlora"))

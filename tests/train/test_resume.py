@@ -123,6 +123,12 @@ def test_a_signal_in_any_other_stage_exits_75(stage, number, train, monkeypatch)
     assert len(metrics(train())) == 6
 
 
+def test_a_signal_during_the_last_save_is_not_lost(train, monkeypatch):
+    monkeypatch.setattr(Checkpoints, "prune", lambda *_: os.kill(os.getpid(), signal.SIGUSR1))
+    assert saved(train("data.validation=0", exits=75)) == [6]
+    assert len(metrics(train("data.validation=0"))) == 6
+
+
 def test_a_second_signal_from_a_scheduler_still_waits_for_the_save(train, monkeypatch):
     at_step(monkeypatch, 2, lambda _: [os.kill(os.getpid(), number) for number in (signal.SIGUSR1, signal.SIGTERM)])
     assert saved(train(exits=75)) == [2]

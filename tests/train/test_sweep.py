@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from retort.compose import multirun
+from retort.files import read_json
 from tests import hub
 from tests.runs import metrics
 from train.__main__ import main
@@ -33,6 +34,12 @@ def test_losses_on_other_rows_are_not_passed_off_as_comparable(job, capsys):
     assert "don't compare" in capsys.readouterr().out
 
 
+def test_runs_with_the_same_weights_keep_their_own_verdicts(job):
+    gate = ["eval.gates.low.metric=loss", "eval.gates.low.interval=false", "eval.gates.low.max=20,0.1"]
+    assert main(["-m", *job, *gate]) == 3
+    assert sorted(read_json(run / "status.json")["state"] for run in Path("runs").iterdir()) == ["fail", "pass"]
+
+
 def test_hydras_sweep_grammar():
     runs = multirun(["method=lora,qlora", "data.path=a (1).csv", "seed=range(2)", "method.targets=[q,v]"])
     assert list(runs) == [f"method={method} seed={seed}" for method in ("lora", "qlora") for seed in (0, 1)]
@@ -40,7 +47,8 @@ def test_hydras_sweep_grammar():
 
 
 @pytest.mark.parametrize(
-    "setting", ["method.rank=4,-1", "data.validation=0,0.1", "seed=range(1000000000)", "seed=interval(0,1)"]
+    "setting",
+    ["method.rank=4,-1", "data.validation=0,0.1", "seed=range(1000000000)", "seed=interval(0,1)", "seed=range(1,4,0)"],
 )
 def test_a_mistake_in_any_run_is_refused_before_the_first(setting, job):
     assert main(["-m", *job, setting]) == 2

@@ -1,4 +1,6 @@
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,7 @@ import wandb
 
 from retort import tracking
 from tests import hub, tiny
+from tests.runs import at_step
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +70,23 @@ def test_a_failure_inside_wandb_does_not_break_the_run(train, monkeypatch, capsy
     monkeypatch.setattr(wandb.Run, "log", fail)
     assert (train() / "model").is_dir()
     assert capsys.readouterr().out.count("Tracking stopped") == 1
+
+
+@pytest.mark.parametrize(("known_steps", "expected"), [(0, [1, 2, 3, 4, 5, 6]), (2, [3, 4, 5, 6]), (4, [5, 6])])
+def test_a_resumed_run_sends_each_step_that_wandb_lacks_once(known_steps, expected, train, monkeypatch):
+    sent, ids, log = [], set(), wandb.Run.log
+
+    def logging(self, figures, **options):
+        sent.append(options["step"])
+        ids.add(self.id)
+        log(self, figures, **options)
+
+    monkeypatch.setattr(wandb.Run, "log", logging)
+    with monkeypatch.context() as patch:
+        at_step(patch, 3, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        train(exits=75)
+    sent.clear()
+    if known_steps:  # as a server would say
+        monkeypatch.setattr(wandb.Run, "step", known_steps + 1)
+    train()
+    assert (sent, len(ids)) == (expected, 1)
