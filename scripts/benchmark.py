@@ -124,6 +124,7 @@ def main() -> int:
             row, agree = compare(bench, task, TrlSetting(**known[key]), options.repeats, rate)
             table.append([workload, method, *row])
             is_sound &= agree
+    bench.pool.shutdown()
     if table:
         show_table(HEADINGS, table)
         print(f"Pairs are TRL's, then Retort's. Both learned, and their losses agree: {'yes' if is_sound else 'NO'}.")

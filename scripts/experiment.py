@@ -3,7 +3,7 @@
 import argparse
 import csv
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +28,9 @@ def folders(description: str | None) -> tuple[Path, Path]:
     return options.data, options.out
 
 
-def gates_of(
-    out: Path, settings: Sequence[str], command: Callable[[Sequence[str]], int] = train
-) -> dict[str, GateResult]:
+def gates_of(out: Path, settings: Sequence[str]) -> dict[str, GateResult]:
     """Whatever the verdict."""
-    if (code := command([*settings, f"out={out}"])) not in (0, 3):
+    if (code := train([*settings, f"out={out}"])) not in (0, 3):
         raise SystemExit(code)
     return Results.read(out / "eval").gates
 
