@@ -95,10 +95,13 @@ class _Block:
             mask = causal_lower_right(self.queries, len(self.keys))
         if query.is_cuda:  # its masked kernel takes no grouped heads
             key, value = _repeat_heads(query, key, value)
-        grouped = key.shape[1] != query.shape[1]
-        return functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scoring.scale, enable_gqa=grouped
+        else:  # its threads share out the key heads, of which there may be too few, so each group is made a batch
+            query = query[0].unflatten(0, (key.shape[1], -1))
+            key, value = (x[0, :, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
+        output = functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scoring.scale
         )
+        return output.flatten(0, 1)[None]
 
     def _mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
         """Additive, and built once for all the layers of one reach."""

@@ -137,9 +137,9 @@ def recompute_layers(model: PreTrainedModel, count: int) -> None:
 def keep_freed_memory() -> None:
     """glibc gives each large tensor back to the system, and every page of the next one is then a fault."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        trim_threshold, most_mappings = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def peak_gib(device: Device) -> float:

@@ -34,7 +34,8 @@ HEADINGS = ("Workload", "Method", "TRL's best", "TRL, tokens/s", "Retort", "Rati
 class Bench:
     def __init__(self, one_process: bool) -> None:
         """A CPU run gets a fresh process, since its peak memory is the process's. A GPU keeps the model loaded."""
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["contenders"])
         self.pool = ProcessPoolExecutor(1, context, quiet_libraries, max_tasks_per_child=None if one_process else 1)
 
     def run(self, task: Task, trl: TrlSetting | None) -> Result | None:
