@@ -80,10 +80,8 @@ def _started_ranks(count: int, kind: str) -> Iterator[None]:
             shared |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         ours, *others = (shared | {"RANK": str(node * count + at), "LOCAL_RANK": str(at)} for at in range(count))
         # With -P, a train.py of the user's doesn't shadow Retort's.
-        command, path = (
-            [sys.executable, "-P", "-m", __name__, kind, str(os.getpid())],
-            {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
+        command = [sys.executable, "-P", "-m", __name__, kind, str(os.getpid())]
+        path = {"PYTHONPATH": os.pathsep.join(sys.path)}
         helpers = [subprocess.Popen(command, env=os.environ | path | seat, start_new_session=True) for seat in others]
         over = threading.Event()
         for helper in helpers:

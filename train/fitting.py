@@ -34,8 +34,8 @@ class Fitting:
         room = min(room, room_in(config.memory_gib, device)) if config.memory_gib else room
         width = runner.causal_lm.config.get_text_config().hidden_size
         fitting = Fitting(runner, lengths, plan_memory(footprint, lengths, room, device, width, config.pack_tokens))
-        # A CPU doesn't report running out, and a sharded model's ranks can't retry apart.
-        if (device.kind == "cuda" or config.memory_gib) and not config.shard:
+        # A CPU doesn't report running out, a sharded model's ranks can't retry apart, and the stock path has no Packs.
+        if (device.kind == "cuda" or config.memory_gib) and not config.shard and runner.fast:
             team.each(lambda: fitting.within_memory(fitting._rehearse))
         plans = team.each(lambda: fitting.plan)
         fitting._adopt(MemoryPlan(min(p.pack_tokens for p in plans), max(p.recomputed_layers for p in plans)))
@@ -74,7 +74,7 @@ class Fitting:
             left -= len(ids) - lengths.shared
         runner.model.train()
         with runner.on_path(), keeping_gradients(runner.entry):
-            for pack in share_of_packs(threads, self.plan.pack_tokens if runner.fast else 0)[:1] if threads else ():
+            for pack in share_of_packs(threads, self.plan.pack_tokens)[:1] if threads else ():
                 runner.cross_entropy(pack)[0].backward()
         runner.model.zero_grad()
         del moments

@@ -80,10 +80,8 @@ class Tuning:
         )
         entry = spread(model, device, ranks, config.train.shard)
         if ranks.size > 1:
-            say(
-                "devices",
-                f"{ranks.size} ranks, with " + ("a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"),
-            )
+            held = "a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"
+            say("devices", f"{ranks.size} ranks, with {held}")
         runner = Runner(model, device, fast=config.train.fast_path, autocast=True, team=ranks, entry=entry)
         return checked(runner, self.probes)
 
