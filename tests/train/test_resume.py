@@ -42,7 +42,7 @@ def stopped(train, monkeypatch, step, *changes):
 
 
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(model_folder):
-    job = [*busy_job(model_folder, "."), "method.dropout=0.2", "train.max_steps=60", "train.save_every=3"]
+    job = [*busy_job(model_folder, "."), "method.dropout=0.2", "train.max_steps=120", "train.save_every=3"]
     assert main([*job, "out=unbroken"]) == 0
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["train.pipeline", "train.__main__"])  # so that an attempt starts at once
