@@ -51,9 +51,8 @@ class Swapper:
     def coverage(self, examples: Sequence[Example]) -> tuple[int, str]:
         """How many have a twin, and words for that."""
         named = [bool(self.renamed(example)) for example in examples if self.twin(example)]
-        return len(
-            named
-        ), f"{len(named):,} of {len(examples):,} rows have a twin; in {sum(named):,}, a listed name changes"
+        words = f"{len(named):,} of {len(examples):,} rows have a twin; in {sum(named):,}, a listed name changes"
+        return len(named), words
 
     def renamed(self, example: Example, seed: int = 0) -> dict[str, str]:
         """A new name for each person whom the prompt names. The system prompt is left as it is."""

@@ -51,9 +51,7 @@ class Footprint:
         whole = (total - quantized) * held + quantized * NF4_BYTES + (0 if is_full else trained * FP32)
         training = 3 * FP32 * trained / shards
         if shard:  # the embeddings and the head stay gathered, beside two layers
-            outer = sum(
-                {layer.weight: layer.weight.numel() for layer in (skeleton.get_input_embeddings(), head)}.values()
-            )
+            outer = sum(weight.numel() for weight in {skeleton.get_input_embeddings().weight, head.weight})
             training += (outer * held + 2 * whole / config.num_hidden_layers) * (2 if is_full else 1)
         elif ranks > 1:
             training += FP32 * trained  # DDP's buckets
@@ -96,12 +94,10 @@ def _activations(config: Any, method: MethodConfig, device: Device, held: int) -
     experts = getattr(config, "num_experts_per_tok", None) or 0
     inner = max(experts, 1) * (max(inner) if isinstance(inner, list) else inner)
 
-    kept = (
-        2 * held * width + size * 3 * queries
-    )  # the norms' inputs; queries, and attention's output by block and joined
-    kept += (
-        held * (queries + keys) if "qwen3" in config.model_type or "gemma3" in config.model_type else 0
-    )  # their norms
+    # The norms' inputs; the queries, and attention's output both by block and joined.
+    kept = 2 * held * width + size * 3 * queries
+    if "qwen3" in config.model_type or "gemma3" in config.model_type:  # these also norm their queries and keys
+        kept += held * (queries + keys)
     if method.name == "full":
         kept += size * ((2 if size == FP32 else 5) * width + 4 * inner) + (
             2 * FP32 * width if device.kind == "cpu" else 0

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.footprint import Footprint
-from retort.packing import shared_lengths
+from retort.packing import in_order
 
 GIB = 2**30
 CUDA_CONTEXT = 0.6 * GIB
@@ -37,7 +37,7 @@ class Lengths:
     def of(examples: Sequence[Encoded], most_examples: int = 2**20) -> "Lengths":
         """From the longest example and a few others."""
         distinct = {row.threads[0].ids.tobytes(): row.threads[0].ids for row in examples}
-        shared = shared_lengths([distinct[key] for key in sorted(distinct)])[1:] or [0]
+        shared = in_order(list(distinct.values()))[1][1:] or [0]
         threads = max(len(row.threads) for row in examples)
         return Lengths(max(row.length for row in examples), min(shared), most_examples * threads, max(shared))
 

@@ -92,9 +92,9 @@ def share_of_packs(threads: Sequence[Thread], pack_tokens: int, rank: int = 0, r
 
 def deal(sequences: Sequence[Ids], hands: int) -> list[list[int]]:
     """Indices for each hand, with about as many tokens to compute. Those that share much stay together."""
-    order, shared = _in_order(sequences)
     if hands == 1:
-        return [order]
+        return [list(range(len(sequences)))]
+    order, shared = in_order(sequences)
     common = min(shared[1:], default=0)
     added = [len(sequences[index]) - max(kept, common) for index, kept in zip(order, shared, strict=True)]
     fair, bundles, costs = sum(added) / hands, list[list[int]](), list[int]()
@@ -118,7 +118,7 @@ def group(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
 
     A cut computes again what the sequences on its two sides share, so the cuts go where that adds up to the least.
     """
-    order, shared = _in_order(sequences)
+    order, shared = in_order(sequences)
     added = np.cumsum([0, *(len(sequences[index]) - kept for index, kept in zip(order, shared, strict=True))])
     # least[end] is the cheapest way to cut the first `end`, whose last group begins at begins[end].
     least, begins, repeated = np.zeros(len(added), np.int64), [0], np.array(shared, np.int64)
@@ -136,7 +136,8 @@ def group(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
     return groups[::-1]
 
 
-def _in_order(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
+def in_order(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
+    """The indices in prefix order, and what each shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     return order, shared_lengths([sequences[index] for index in order])
 

@@ -50,7 +50,7 @@ def deferred() -> Iterator[None]:
 def _handle(number: int, _: Any) -> None:
     # Schedulers often send two signals, so only a second Ctrl-C cuts a save short.
     is_repeat, _state.received = _state.received, True
-    if number == signal.SIGINT if is_repeat else not _state.deferring:
+    if (is_repeat and number == signal.SIGINT) or not (is_repeat or _state.deferring):
         raise KeyboardInterrupt
 
 
