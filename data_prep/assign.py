@@ -10,9 +10,9 @@ from data_prep.screen import Row
 from data_prep.split import Group, split
 from data_prep.spool import Spool
 from retort.config import DataConfig
+from retort.engine.packing import Indices
 from retort.errors import InputError
 from retort.example import Example
-from retort.packing import Indices
 
 PRECEDENCE = {"train": 0, "validation": 1, "test": 2}
 

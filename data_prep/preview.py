@@ -6,7 +6,7 @@ from rich.text import Text
 
 from data_prep.prepared import Part
 from retort.console import console, printable, say
-from retort.encoding import Encoder, Thread
+from retort.encoding import Encoder, TokenSequence
 
 EXAMPLES_SHOWN = 2
 SHOWN_CHARACTERS = 600
@@ -16,17 +16,17 @@ def show_examples(part: Part, encoder: Encoder) -> None:
     for row in islice(part.encoded, EXAMPLES_SHOWN):
         console.print()
         say("example", f"{row.id}, with the trained tokens in ⟦ ⟧")
-        for thread in row.threads:
-            console.print(_coloured(thread, encoder), soft_wrap=True)
+        for sequence in row.sequences:
+            console.print(_coloured(sequence, encoder), soft_wrap=True)
     console.print()
 
 
-def _coloured(thread: Thread, encoder: Encoder) -> Text:
+def _coloured(sequence: TokenSequence, encoder: Encoder) -> Text:
     text, end, shown = Text(), 0, ""
-    for trained, run in groupby(thread.weights > 0):
+    for trained, run in groupby(sequence.weights > 0):
         end += len(list(run))
         # Decoding from the start keeps the spaces that some tokenizers drop from a piece on its own.
-        piece = encoder.decode(thread.ids[:end].tolist())[len(shown) :]
+        piece = encoder.decode(sequence.ids[:end].tolist())[len(shown) :]
         shown += piece
         if len(piece) > SHOWN_CHARACTERS:
             piece = f"{piece[: SHOWN_CHARACTERS // 2]} […] {piece[-SHOWN_CHARACTERS // 2 :]}"

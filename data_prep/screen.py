@@ -124,7 +124,7 @@ class Screener:
         )  # a row may be that prompt alone
         result.row = Row(
             length=encoded.length,
-            tokens=sum(map(len, encoded.threads)),
+            tokens=sum(map(len, encoded.sequences)),
             supervised_tokens=encoded.supervised_tokens,
             content_key=_key([example.messages, example.tools]),
             prompt_key=_key([example.prompt, example.tools]),
@@ -158,7 +158,7 @@ class Screener:
         result.length = encoded.length
         if result.length > self.max_length:
             return "too_long"
-        if any(thread.ids.max() >= self.vocabulary for thread in encoded.threads):
+        if any(sequence.ids.max() >= self.vocabulary for sequence in encoded.sequences):
             raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
         result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
         return example, encoded, scrubbed.replaced

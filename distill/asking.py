@@ -9,10 +9,10 @@ from retort.cached_model import CachedModel
 from retort.config import TeacherConfig
 from retort.console import progress, say
 from retort.encoding import Encoder
+from retort.engine.sampling import GREEDY, Sampling
 from retort.example import Example
 from retort.generation import Generator
 from retort.replies import Prediction
-from retort.sampling import GREEDY, Sampling
 
 ESTIMATED_FROM = 500  # prompts
 

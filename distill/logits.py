@@ -12,14 +12,14 @@ from torch.nn import functional
 
 from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
-from retort.encoding import Encoder, Thread
+from retort.encoding import Encoder, TokenSequence
+from retort.engine.engine import Runner
+from retort.engine.head import TokenTerm
+from retort.engine.packing import Pack
 from retort.errors import InputError
 from retort.example import Example
-from retort.forward import Runner
 from retort.generation import LocalGenerator
-from retort.head import TokenTerm
 from retort.models import LocalModel
-from retort.packing import Pack
 from retort.shared_generation import Loader
 from retort.step import Step
 from retort.team import SOLO
@@ -61,15 +61,16 @@ class LogitTerm:
 
     def __init__(self, teacher: CachedModel, loaded: LocalGenerator, weight: float, temperature: float) -> None:
         self.teacher, self.loaded, self.weight, self.temperature = teacher, loaded, weight, temperature
-        self._threads: list[list[Thread]] = []  # the teacher's, for each of the Step's
+        self._sequences: list[list[TokenSequence]] = []  # the teacher's, for each of the Step's
         self._total, self._tokens, self._team = torch.zeros(()), 1.0, SOLO
 
     def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
-        self._threads = []
+        self._sequences = []
         for row, encoded in zip(step.rows, step.examples, strict=False):
             turns = iter(row.turns())
-            self._threads += [
-                [self._as_teacher_reads(next(turns), ids) for ids in thread.answers()] for thread in encoded.threads
+            self._sequences += [
+                [self._as_teacher_reads(next(turns), ids) for ids in sequence.answers()]
+                for sequence in encoded.sequences
             ]
         self._total, self._tokens, self._team = torch.zeros((), device=runner.device.place), step.weight, runner.team
         return step
@@ -77,12 +78,12 @@ class LogitTerm:
     def for_pack(self, pack: Pack) -> TokenTerm:
         runner, heat = self.loaded.runner, self.temperature
         # The teacher has nothing to say of replayed examples or twins.
-        known = [member < len(self._threads) for member in pack.members]
+        known = [member < len(self._sequences) for member in pack.members]
         if not any(known):
             return lambda logits, _: logits.new_zeros(())
-        threads = [thread for member in compress(pack.members, known) for thread in self._threads[member]]
-        states = runner.supervised_states(threads, self.loaded.pack_tokens)
-        counted = np.repeat(known, [thread.supervised_tokens for thread in pack.threads])
+        sequences = [sequence for member in compress(pack.members, known) for sequence in self._sequences[member]]
+        states = runner.supervised_states(sequences, self.loaded.pack_tokens)
+        counted = np.repeat(known, [sequence.supervised_tokens for sequence in pack.sequences])
         places, weights = runner.tensor(np.cumsum(counted) - 1), runner.tensor(pack.weights * counted)
 
         def term(logits: Tensor, rows: slice) -> Tensor:
@@ -101,8 +102,8 @@ class LogitTerm:
     def figures(self) -> dict[str, float]:
         return {self.name: float(self._team.total(self._total.clone())) / self._tokens}
 
-    def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> Thread:
+    def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> TokenSequence:
         """Its own prompt, with its own template and system prompt, and then the student's tokens."""
         prompt = self.loaded.encoder.prompt_ids(self.teacher.as_asked(turn))
         ids = np.concatenate([prompt, answer]).astype(np.int32)
-        return Thread(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+        return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))

@@ -114,11 +114,11 @@ def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcom
         (at, t)
         for at, row in enumerate(outcomes)
         if row.example.has_answer
-        for t in encoder.encode(row.example).threads
+        for t in encoder.encode(row.example).sequences
     ]
     losses: dict[int, list[NDArray[np.float32]]] = {}
     with progress(label, len(owned)) as advance:
-        for index, part in generator.token_losses([thread for _, thread in owned]):
+        for index, part in generator.token_losses([sequence for _, sequence in owned]):
             losses.setdefault(owned[index][0], []).append(part)
             advance(1, "scoring")
     return [
@@ -131,11 +131,11 @@ def _with_recall(label: str, generator: TokenGenerator, encoder: Encoder, outcom
     """Given the prompt and the start of the answer, does the model write the next tokens exactly?"""
     prompts, sequels = [], []
     for outcome in outcomes:
-        thread = encoder.encode_last_turn(outcome.example)
-        answer = np.flatnonzero(thread.weights)
+        sequence = encoder.encode_last_turn(outcome.example)
+        answer = np.flatnonzero(sequence.weights)
         start = answer[0] + min(len(answer) // 2, RECALL_TOKENS)
-        prompts.append(thread.ids[:start])
-        sequels.append(thread.ids[start:][:RECALL_TOKENS].tolist())
+        prompts.append(sequence.ids[:start])
+        sequels.append(sequence.ids[start:][:RECALL_TOKENS].tolist())
     recalled = {}
     with progress(label, len(prompts)) as advance:
         for index, ids in generator.continue_prompts(prompts, RECALL_TOKENS):

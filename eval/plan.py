@@ -207,11 +207,11 @@ def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
         raise InputError(f"the tool calls of {model.name}'s chat template can't be read. Try model.template=chatml.")
     for example in rows.examples:
         try:
-            thread = model.encoder.encode_last_turn(example if example.has_answer else example.answered("Yes"))
+            sequence = model.encoder.encode_last_turn(example if example.has_answer else example.answered("Yes"))
         except TemplateMismatch as error:
             raise InputError(f"{example.id}: for {model.name}, {error}") from error
-        if len(thread) > (model.base.context_length or len(thread)):
-            raise InputError(f"{example.id} has {len(thread):,} tokens, more than {model.name} reads.")
+        if len(sequence) > (model.base.context_length or len(sequence)):
+            raise InputError(f"{example.id} has {len(sequence):,} tokens, more than {model.name} reads.")
 
 
 def refuse_unfit_rows(named: NamedGate, rows: Rows, encoder: Encoder | None) -> None:

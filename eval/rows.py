@@ -11,10 +11,10 @@ import numpy as np
 from data_prep import twins
 from data_prep.privacy import STAND_IN, Scrubber
 from data_prep.records import as_text, cell, column_key
+from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
 from retort.files import digest
-from retort.packing import Indices
 
 TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by

@@ -14,7 +14,7 @@ from eval.gates import BASE, Mark, NamedGate
 from eval.intervals import MISS, Estimate, Sample
 from eval.metrics.cost import tokens
 from eval.results import Figure, GateResult, Verdict, overall, rows
-from retort.packing import Indices
+from retort.engine.packing import Indices
 
 TOLERATED_SHARE = 0.05  # of rows unscored, or of answers cut off
 MOST_ROWS = 10_000_000

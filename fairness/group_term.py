@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fairness.groups import NO_GROUP
-from retort.encoding import Thread
-from retort.forward import Runner
-from retort.head import TokenTerm
-from retort.packing import Pack
+from retort.encoding import TokenSequence
+from retort.engine.engine import Runner
+from retort.engine.head import TokenTerm
+from retort.engine.packing import Pack
 from retort.step import Step
 
 FOLDS = 8  # at most; memory goes with this, and not with the Step's size
@@ -28,7 +28,7 @@ Cell = tuple[str, str]  # a label, if gaps are taken within labels, and a group
 class GroupTerm:
     def __init__(self, cells: Sequence[Cell], weight: float) -> None:
         self.cells, self.weight = cells, weight
-        self._folds: list[int] = []  # of each of the Step's threads
+        self._folds: list[int] = []  # of each of the Step's sequences
         self._shares: list[NDArray[np.float32]] = []  # of each supervised token in its fold's mean
         self._direction: Tensor | None = None
         self._gap = 0.0
@@ -72,7 +72,7 @@ class GroupTerm:
         fold_sizes = Counter(dealt)
         self._folds, self._shares = [], []
         for example, fold in zip(step.examples, dealt + [None] * (len(step.examples) - len(dealt)), strict=True):
-            said = [_said(thread) for thread in example.threads]
+            said = [_said(sequence) for sequence in example.sequences]
             share = 0 if fold is None else 1 / fold_sizes[fold] / max(1, sum(part.sum() for part in said))
             self._folds += [fold or 0] * len(said)
             self._shares += [(part * share).astype(np.float32) for part in said]
@@ -81,7 +81,7 @@ class GroupTerm:
     @torch.no_grad()
     def _fold_means(self, step: Step, runner: Runner, pack_tokens: int, count: int) -> Tensor:
         means = torch.zeros(count, runner.head.vocabulary, device=runner.device.place)
-        for pack in runner.share(step.task_threads, pack_tokens):
+        for pack in runner.share(step.task_sequences, pack_tokens):
             states = runner.states(pack)
             if not pack.members:
                 continue
@@ -99,9 +99,9 @@ class GroupTerm:
         )
 
 
-def _said(thread: Thread) -> NDArray[np.bool_]:
+def _said(sequence: TokenSequence) -> NDArray[np.bool_]:
     """Which supervised tokens are the answers' own. The token that ends each says nothing about anyone."""
-    return np.concatenate([np.arange(len(answer)) < len(answer) - 1 for answer in thread.answers()])
+    return np.concatenate([np.arange(len(answer)) < len(answer) - 1 for answer in sequence.answers()])
 
 
 def _squared_distance(first: Tensor, second: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 
 from data_prep.records import as_text, cell
 from retort.config import Config
+from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
-from retort.packing import Indices
 
 NO_GROUP = ""
 FEWEST_A_STEP = 4

@@ -14,10 +14,10 @@ from torch import Tensor
 from fairness.twins import Swapper
 from retort.base_model import BaseModel
 from retort.encoding import Encoded
+from retort.engine.engine import Runner
+from retort.engine.head import TokenTerm
+from retort.engine.packing import Indices, Pack
 from retort.example import Example
-from retort.forward import Runner
-from retort.head import TokenTerm
-from retort.packing import Indices, Pack
 from retort.step import Step
 
 ALONE = -1
@@ -26,7 +26,7 @@ ALONE = -1
 class PairedTerm:
     def __init__(self, swapper: Swapper, base: BaseModel, weight: float) -> None:
         self.swapper, self.base, self.weight = swapper, base, weight
-        self._partners: list[Indices] = []  # for each thread's supervised tokens, the row of their partner's state
+        self._partners: list[Indices] = []  # for each sequence's supervised tokens, the row of their partner's state
         self._states = self._total = torch.zeros(())
         self._scale = self._aligned = 0.0
         self._runner: Runner | None = None
@@ -40,10 +40,10 @@ class PairedTerm:
             example = step.examples[at]
             ours, theirs = _aligned(example, twin)
             partners[at][ours], partners[number][theirs] = rows + example.supervised_tokens + theirs, rows + ours
-            paired += [*example.threads, *twin.threads]
+            paired += [*example.sequences, *twin.sequences]
             rows += example.supervised_tokens + twin.supervised_tokens
         step = replace(step, examples=[*step.examples, *(twin.scaled(0) for twin in twins.values())])
-        ends = np.cumsum([thread.supervised_tokens for thread in step.threads])
+        ends = np.cumsum([sequence.supervised_tokens for sequence in step.sequences])
         self._partners = np.split(np.concatenate(partners), ends[:-1])
         self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
         self._scale, self._runner = self.weight * step.weight / max(1, self._aligned), runner
@@ -80,7 +80,7 @@ class PairedTerm:
 
 def _aligned(example: Encoded, twin: Encoded) -> tuple[Indices, Indices]:
     """The places, among each one's supervised tokens, of those that they share. Swapped words are not among them."""
-    ours, theirs = ([int(id) for t in each.threads for id in t.ids[t.weights > 0]] for each in (example, twin))
+    ours, theirs = ([int(id) for t in each.sequences for id in t.ids[t.weights > 0]] for each in (example, twin))
     blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
     first, second = (
         np.concatenate([np.arange(block[side], block[side] + block.size) for block in blocks]) for side in (0, 1)

@@ -14,10 +14,10 @@ from uuid import uuid4
 
 import platformdirs
 
+from retort.engine.sampling import GREEDY, Sampling
 from retort.example import Example
 from retort.files import digest, unwritable
 from retort.replies import Prediction, ToolCall
-from retort.sampling import GREEDY, Sampling
 
 FOLDER = "answers-v1"
 FILE_SECONDS = 300

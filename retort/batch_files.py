@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from retort.config import Config
+from retort.engine.sampling import GREEDY
 from retort.errors import InputError
 from retort.example import Example
 from retort.files import digest, write_text
 from retort.generation import Samplings
 from retort.models import ServedModel
 from retort.replies import Prediction
-from retort.sampling import GREEDY
 
 REQUESTS = "requests-{}.jsonl"
 MOST_REQUESTS, MOST_BYTES = 50_000, 190_000_000  # in a file

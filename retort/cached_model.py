@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from retort.answer_cache import AnswerCache, request_key
 from retort.config import Config
-from retort.encoding import Encoder, Thread
+from retort.encoding import Encoder, TokenSequence
+from retort.engine.packing import Ids
+from retort.engine.sampling import GREEDY
 from retort.errors import RunError
 from retort.example import Example
 from retort.generation import Samplings, clocked
 from retort.models import Model
-from retort.packing import Ids
 from retort.replies import Prediction
-from retort.sampling import GREEDY
 from retort.stored_run import StoredRun
 
 
@@ -133,8 +133,8 @@ class CachedGenerator:
     def continue_prompts(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, list[int]]]:
         return iter(self._loaded.continue_prompts(prompts, max_new_tokens))
 
-    def token_losses(self, threads: Sequence[Thread]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        return iter(self._loaded.token_losses(threads))
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        return iter(self._loaded.token_losses(sequences))
 
     @cached_property
     def _loaded(self) -> Any:

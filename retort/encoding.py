@@ -21,7 +21,7 @@ _PROBE_TOOL = {
 
 
 @dataclass(frozen=True, slots=True)
-class Thread:
+class TokenSequence:
     """A run of tokens that the model reads from the start. weights[i] is the loss weight of predicting ids[i]."""
 
     ids: NDArray[np.int32]
@@ -43,21 +43,21 @@ class Thread:
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """An example's tokens: one thread, or several where the template rewrites earlier turns as the chat goes on."""
+    """An example's tokens: one sequence, or several where the template rewrites earlier turns as the chat goes on."""
 
     id: str
-    threads: tuple[Thread, ...]
+    sequences: tuple[TokenSequence, ...]
 
     @property
     def length(self) -> int:
-        return max(map(len, self.threads))
+        return max(map(len, self.sequences))
 
     @property
     def supervised_tokens(self) -> int:
-        return sum(thread.supervised_tokens for thread in self.threads)
+        return sum(sequence.supervised_tokens for sequence in self.sequences)
 
     def scaled(self, scale: float) -> "Encoded":
-        return Encoded(self.id, tuple(replace(thread, scale=scale) for thread in self.threads))
+        return Encoded(self.id, tuple(replace(sequence, scale=scale) for sequence in self.sequences))
 
 
 class TemplateMismatch(InputError):
@@ -103,20 +103,20 @@ class Encoder:
         return "".join(self._split_turn(example)[1:])
 
     def encode(self, example: Example) -> Encoded:
-        threads: list[Thread] = []
-        for thread in map(self.encode_last_turn, example.turns()):
-            if threads and np.array_equal(threads[-1].ids, thread.ids[: len(threads[-1])]):
-                earlier = threads.pop()
-                thread.weights[: len(earlier)] = earlier.weights
-            threads.append(thread)
-        return Encoded(example.id, tuple(threads))
+        sequences: list[TokenSequence] = []
+        for sequence in map(self.encode_last_turn, example.turns()):
+            if sequences and np.array_equal(sequences[-1].ids, sequence.ids[: len(sequences[-1])]):
+                earlier = sequences.pop()
+                sequence.weights[: len(earlier)] = earlier.weights
+            sequences.append(sequence)
+        return Encoded(example.id, tuple(sequences))
 
-    def encode_last_turn(self, example: Example) -> Thread:
+    def encode_last_turn(self, example: Example) -> TokenSequence:
         prompt, answer, end = self._split_turn(example)
         self._refuse_omissions(example, prompt, answer)
         prompt_ids = self._tokenize(prompt)
         ids = np.array(prompt_ids + self._continuation(prompt, answer + end), dtype=np.int32)
-        return Thread(ids, (np.arange(len(ids)) >= len(prompt_ids)).astype(np.float32))
+        return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt_ids)).astype(np.float32))
 
     def reference(self, example: Example) -> str:
         """The last answer as the model should write it, tool calls included."""

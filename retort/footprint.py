@@ -7,10 +7,10 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from retort.attention import block_queries
 from retort.config import MethodConfig
 from retort.device import Device
-from retort.head import CHUNK_LOGITS
+from retort.engine.attention import block_queries
+from retort.engine.head import CHUNK_LOGITS
 
 NF4_BYTES, NF4_SCALE_BYTES = 0.5, 0.016  # a weight; the scales are not sharded
 FP32 = 4

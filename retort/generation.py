@@ -8,14 +8,14 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from retort.decoding import Decoder, Draft
-from retort.encoding import Encoder, Thread
+from retort.encoding import Encoder, TokenSequence
+from retort.engine.decoding import Decoder, Draft
+from retort.engine.engine import Runner
+from retort.engine.packing import Ids
+from retort.engine.sampling import GREEDY, Sampling
 from retort.example import Example
-from retort.forward import Runner
 from retort.memory import cache_tokens
-from retort.packing import Ids
 from retort.replies import Prediction, ReplyReader
-from retort.sampling import GREEDY, Sampling
 
 Samplings = Mapping[str, Sampling] | None  # by the example's id; any other is answered greedily
 
@@ -34,8 +34,8 @@ class TokenGenerator(Generator, Protocol):
     def continue_prompts(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, list[int]]]:
         """Each prompt's index with its new tokens, the stop token included."""
 
-    def token_losses(self, threads: Sequence[Thread]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Each thread's index with the losses of its supervised tokens."""
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Each sequence's index with the losses of its supervised tokens."""
 
 
 class LocalGenerator:
@@ -65,8 +65,8 @@ class LocalGenerator:
         drafts = [Draft(index, ids, self._limit(ids, max_new_tokens), GREEDY) for index, ids in enumerate(prompts)]
         return ((draft.index, draft.ids) for draft in self._finish(drafts))
 
-    def token_losses(self, threads: Sequence[Thread]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        return self.runner.token_losses(threads, self.pack_tokens)
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        return self.runner.token_losses(sequences, self.pack_tokens)
 
     def _limit(self, prompt: Ids, max_new_tokens: int) -> int:
         return min(max_new_tokens, self.context - len(prompt)) if self.context else max_new_tokens

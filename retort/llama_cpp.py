@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retort.config import ModelSource
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
+from retort.engine.packing import Ids
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.packing import Ids
 from retort.served import Endpoint, ServedGenerator, chat_fields
 
 SLOTS = 4
@@ -71,10 +71,13 @@ class LlamaServer(ServedGenerator):
                 ids += self._likeliest([*prompt.tolist(), *ids], 1)
             yield index, ids
 
-    def token_losses(self, threads: Sequence[Thread]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        for index, thread in enumerate(threads):
-            ids = thread.ids.tolist()
-            yield index, np.array([self._loss(ids[:at], ids[at]) for at in np.flatnonzero(thread.weights)], np.float32)
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        for index, sequence in enumerate(sequences):
+            ids = sequence.ids.tolist()
+            yield (
+                index,
+                np.array([self._loss(ids[:at], ids[at]) for at in np.flatnonzero(sequence.weights)], np.float32),
+            )
 
     def is_ready(self) -> bool:
         with suppress(RunError):

@@ -13,8 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from retort.device import Device
 from retort.encoding import Encoded
+from retort.engine.packing import in_order
 from retort.footprint import Footprint
-from retort.packing import in_order
 
 GIB = 2**30
 CUDA_CONTEXT = 0.6 * GIB
@@ -36,10 +36,10 @@ class Lengths:
     @staticmethod
     def of(examples: Sequence[Encoded], most_examples: int = 2**20) -> "Lengths":
         """From the longest example and a few others."""
-        distinct = {row.threads[0].ids.tobytes(): row.threads[0].ids for row in examples}
+        distinct = {row.sequences[0].ids.tobytes(): row.sequences[0].ids for row in examples}
         shared = in_order(list(distinct.values()))[1][1:] or [0]
-        threads = max(len(row.threads) for row in examples)
-        return Lengths(max(row.length for row in examples), min(shared), most_examples * threads, max(shared))
+        sequences = max(len(row.sequences) for row in examples)
+        return Lengths(max(row.length for row in examples), min(shared), most_examples * sequences, max(shared))
 
     def fullest(self, pack_tokens: int) -> int:
         """The most that a Pack of this size can come to hold. An example is never cut."""

@@ -13,10 +13,10 @@ from retort.base_model import BaseModel
 from retort.config import Config, ModelSource
 from retort.device import Device, release_memory
 from retort.encoding import Encoded, Encoder
+from retort.engine.check import checked
+from retort.engine.engine import Runner
 from retort.example import Example
-from retort.fast_path import checked
 from retort.files import digest, file_digest
-from retort.forward import Runner
 from retort.generation import Generator, LocalGenerator, TokenGenerator
 from retort.loading import load_tuned, load_weights
 from retort.memory import Lengths, reading_pack_tokens

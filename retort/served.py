@@ -15,11 +15,11 @@ from urllib.parse import urlsplit
 import openai
 
 from retort.config import LIMIT_KEYS, ModelSource
+from retort.engine.sampling import GREEDY, Sampling
 from retort.errors import InputError, RunError, first_line
 from retort.example import Example, Message
 from retort.generation import Samplings
 from retort.replies import Prediction, calls_of, split_reasoning
-from retort.sampling import GREEDY, Sampling
 
 OPENAI_HOST = "api.openai.com"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

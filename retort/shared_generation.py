@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from retort import team
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
+from retort.engine.packing import Ids
 from retort.example import Example
 from retort.generation import LocalGenerator, Samplings
-from retort.packing import Ids
 from retort.replies import Prediction
 
 Loader = Callable[[], AbstractContextManager[LocalGenerator]]
@@ -38,8 +38,8 @@ class SharedGenerator:
     def continue_prompts(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, list[int]]]:
         return self._ask("continue_prompts", prompts, max_new_tokens)
 
-    def token_losses(self, threads: Sequence[Thread]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        return self._ask("token_losses", threads)
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        return self._ask("token_losses", sequences)
 
     def _ask(self, method: str, items: Sequence[Any], *settings: Any) -> Iterator[Any]:
         ranks = team.current()

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from retort.encoding import Encoded, Thread
+from retort.encoding import Encoded, TokenSequence
+from retort.engine.engine import Runner
+from retort.engine.head import TokenTerm
+from retort.engine.packing import Pack
 from retort.example import Example
-from retort.forward import Runner
-from retort.head import TokenTerm
-from retort.packing import Pack
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,16 @@ class Step:
     rows: Sequence[Example] = ()  # that those first examples were encoded from
 
     @property
-    def threads(self) -> list[Thread]:
-        return [thread for example in self.examples for thread in example.threads]
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for example in self.examples for sequence in example.sequences]
 
     @property
-    def task_threads(self) -> list[Thread]:
-        return [thread for example in self.examples[: len(self.indices)] for thread in example.threads]
+    def task_sequences(self) -> list[TokenSequence]:
+        return [sequence for example in self.examples[: len(self.indices)] for sequence in example.sequences]
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.threads))
+        return sum(map(len, self.sequences))
 
     @property
     def supervised_tokens(self) -> int:
@@ -36,7 +36,7 @@ class Step:
 
     @property
     def weight(self) -> float:
-        return sum(float(thread.weights.sum()) * thread.scale for thread in self.threads)
+        return sum(float(sequence.weights.sum()) * sequence.scale for sequence in self.sequences)
 
 
 class Term(Protocol):

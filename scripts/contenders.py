@@ -20,12 +20,12 @@ from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
 from retort.device import Device, release_memory
 from retort.encoding import Encoded
-from retort.fast_path import checked
+from retort.engine.check import checked
+from retort.engine.engine import Runner
+from retort.engine.packing import Pack
 from retort.footprint import Footprint
-from retort.forward import Runner
 from retort.loading import load_weights
 from retort.memory import GIB, Lengths, cap_memory
-from retort.packing import Pack
 from train.fitting import Fitting
 from train.methods import with_adapters
 from train.steps import Steps
@@ -107,7 +107,7 @@ def _loaded(name: str, nf4: bool, device: Device) -> tuple[BaseModel, Any]:
 
 def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner) -> Result:
     def held_out_loss() -> float:
-        return fmean(losses.mean() for _, losses in stock.token_losses([row.threads[0] for row in task.held_out], 0))
+        return fmean(losses.mean() for _, losses in stock.token_losses([row.sequences[0] for row in task.held_out], 0))
 
     config = TrainConfig(
         learning_rate=LEARNING_RATE,
@@ -123,7 +123,7 @@ def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner)
     with tempfile.TemporaryDirectory() as folder:
         if trl:
             trainer = _trl_trainer(stock, base, steps, trl, folder)
-            packs = [pack for step in steps for pack in stock.share(step.threads, 0)]
+            packs = [pack for step in steps for pack in stock.share(step.sequences, 0)]
         else:
             runner = checked(Runner(stock.model, device, fast=True, autocast=True), task.held_out)
             footprint, lengths = (
@@ -132,7 +132,7 @@ def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner)
             )
             fitting = Fitting.found(runner, footprint, lengths, config)
             trainer = StepTrainer(fitting, base.encoder.tokenizer, steps, config, Path(folder))
-            packs = [pack for step in steps for pack in runner.share(step.threads, trainer.pack_tokens)]
+            packs = [pack for step in steps for pack in runner.share(step.sequences, trainer.pack_tokens)]
             planned = fitting.plan.peak(footprint, lengths) / GIB
         trainer.add_callback(watch := Stopwatch())
         trainer.train()
@@ -151,8 +151,8 @@ def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner)
 
 def _trl_trainer(stock: Runner, base: BaseModel, steps: Steps, setting: TrlSetting, folder: str) -> SFTTrainer:
     # Sorting within each update keeps TRL's padding to the least possible, and changes no gradient.
-    threads = [thread for step in steps for thread in sorted(step.threads, key=len)]
-    rows = [{"input_ids": t.ids.tolist(), "labels": np.where(t.weights > 0, t.ids, -100).tolist()} for t in threads]
+    sequences = [sequence for step in steps for sequence in sorted(step.sequences, key=len)]
+    rows = [{"input_ids": t.ids.tolist(), "labels": np.where(t.weights > 0, t.ids, -100).tolist()} for t in sequences]
     arguments = OneDeviceConfig(
         output_dir=folder,
         max_steps=len(steps),

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from experiment import read_csv
 
-from retort.encoding import Encoded, Encoder, Thread
+from retort.encoding import Encoded, Encoder, TokenSequence
 from retort.example import Example
 from retort.files import read_jsonl
 
@@ -43,9 +43,9 @@ def _shared(data: Path, encoder: Encoder) -> Iterator[Encoded]:
 
 def _dense(rows: Iterator[Encoded]) -> Iterator[Encoded]:
     """Dolly's rows end to end, cut into full rows that are trained on throughout."""
-    stream = (int(id) for row in rows for id in row.threads[0].ids)
+    stream = (int(id) for row in rows for id in row.sequences[0].ids)
     while len(ids := np.fromiter(islice(stream, LENGTH), np.int32)) == LENGTH:
-        yield Encoded("", (Thread(ids, (np.arange(LENGTH) > 0).astype(np.float32)),))
+        yield Encoded("", (TokenSequence(ids, (np.arange(LENGTH) > 0).astype(np.float32)),))
 
 
 def _encoded(pairs: list[tuple[str, str]], system: list[str], encoder: Encoder) -> Iterator[Encoded]:

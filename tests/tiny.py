@@ -12,7 +12,7 @@ import trl
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from retort import bundled
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
 from retort.example import Example
 
 VOCABULARY = 512
@@ -144,8 +144,8 @@ def colour_rows(count=120):
     return [{"prompt": f"{nonsense(chance, 2)} {thing}", "completion": COLOURS[thing]} for thing in things]
 
 
-def threads():
-    """Two shared prefixes, a nested one, a repeat, a thread inside another, and one longer than a block."""
+def sequences():
+    """Two shared prefixes, a nested one, a repeat, a sequence inside another, and one longer than a block."""
     chance = np.random.default_rng(0)
 
     def tokens(count):
@@ -159,17 +159,17 @@ def threads():
     weights = [(chance.random(len(row)) < 0.5).astype(np.float32) for row in rows]
     for row in weights:
         row[0], row[-1] = 0, 1
-    return [Thread(row.astype(np.int32), weight) for row, weight in zip(rows, weights, strict=True)]
+    return [TokenSequence(row.astype(np.int32), weight) for row, weight in zip(rows, weights, strict=True)]
 
 
-def stock_loss(network, some_threads):
+def stock_loss(network, some_sequences):
     """The mean loss over supervised tokens, from transformers' own loss, one example at a time."""
-    total = sum(int(thread.weights.sum()) for thread in some_threads)
+    total = sum(int(sequence.weights.sum()) for sequence in some_sequences)
     loss = 0
-    for thread in some_threads:
-        ids = torch.tensor(thread.ids, dtype=torch.long, device=network.device)[None]
-        labels = ids.masked_fill(torch.tensor(thread.weights == 0, device=ids.device), -100)
-        loss = loss + network(input_ids=ids, labels=labels, use_cache=False).loss * thread.weights.sum() / total
+    for sequence in some_sequences:
+        ids = torch.tensor(sequence.ids, dtype=torch.long, device=network.device)[None]
+        labels = ids.masked_fill(torch.tensor(sequence.weights == 0, device=ids.device), -100)
+        loss = loss + network(input_ids=ids, labels=labels, use_cache=False).loss * sequence.weights.sum() / total
     return loss
 
 

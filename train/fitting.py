@@ -9,11 +9,11 @@ import torch
 from retort.config import TrainConfig
 from retort.console import say
 from retort.device import release_memory
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
+from retort.engine.engine import Runner
+from retort.engine.packing import packs_for_rank
 from retort.footprint import Footprint
-from retort.forward import Runner
 from retort.memory import Lengths, MemoryPlan, free_room, keep_freed_memory, plan_memory, recompute_layers, room_in
-from retort.packing import share_of_packs
 from train.parallel import keeping_gradients
 
 T = TypeVar("T")
@@ -66,15 +66,15 @@ class Fitting:
         moments = [torch.empty(2 * parameter.numel(), device=runner.device.place) for parameter in trained]
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
-        threads, left = list[Thread](), lengths.fullest(self.plan.pack_tokens) - lengths.shared
+        sequences, left = list[TokenSequence](), lengths.fullest(self.plan.pack_tokens) - lengths.shared
         while left > 1:
             ids = np.zeros(min(lengths.longest, lengths.shared + left), np.int32)
-            ids[lengths.shared :] = 1 + len(threads) % (runner.head.vocabulary - 1)
-            threads.append(Thread(ids, (np.arange(len(ids)) > 0).astype(np.float32)))
+            ids[lengths.shared :] = 1 + len(sequences) % (runner.head.vocabulary - 1)
+            sequences.append(TokenSequence(ids, (np.arange(len(ids)) > 0).astype(np.float32)))
             left -= len(ids) - lengths.shared
         runner.model.train()
         with runner.on_path(), keeping_gradients(runner.entry):
-            for pack in share_of_packs(threads, self.plan.pack_tokens)[:1] if threads else ():
+            for pack in packs_for_rank(sequences, self.plan.pack_tokens)[:1] if sequences else ():
                 runner.cross_entropy(pack)[0].backward()
         runner.model.zero_grad()
         del moments

@@ -28,8 +28,8 @@ class Validation:
     every: int
 
     def loss(self, trainer: StepTrainer) -> float:
-        threads = [thread for row in self.rows for thread in row.threads]
-        own = sum(float(losses.sum()) for _, losses in trainer.runner.token_losses(threads, trainer.pack_tokens))
+        sequences = [sequence for row in self.rows for sequence in row.sequences]
+        own = sum(float(losses.sum()) for _, losses in trainer.runner.token_losses(sequences, trainer.pack_tokens))
         return sum(trainer.runner.team.each(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
 
 

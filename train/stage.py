@@ -91,7 +91,7 @@ def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) 
     if not examples:
         return None
     # A file may be sorted by label, so the first rows are no sample.
-    rows = sorted(examples, key=lambda row: digest(row.threads[0].ids.tolist()))[: config.validation_rows]
+    rows = sorted(examples, key=lambda row: digest(row.sequences[0].ids.tolist()))[: config.validation_rows]
     spaced = max(len(steps) / VALIDATIONS_PER_RUN, TRAINED_PER_VALIDATED_ROW * len(rows) / config.batch_size)
     return Validation(rows, config.validate_every or min(steps.per_epoch, math.ceil(spaced)))
 

@@ -11,10 +11,10 @@ import numpy as np
 from fairness.groups import interleaved
 from retort.config import TrainConfig
 from retort.encoding import Encoded
+from retort.engine.packing import Indices
 from retort.errors import InputError
 from retort.example import Example
 from retort.files import digest
-from retort.packing import Indices
 from retort.step import Step
 
 

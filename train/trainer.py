@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase, PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 from retort.config import TrainConfig
-from retort.forward import Runner
+from retort.engine.engine import Runner
 from retort.step import Step, Term
 from train import parallel
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
@@ -82,7 +82,7 @@ class StepTrainer(SFTTrainer):
             model.train()
         for term in self.terms:
             step = term.begin(step, runner, self.pack_tokens)
-        packs = sorted(runner.share(step.threads, self.pack_tokens), key=lambda pack: -len(pack.tree))
+        packs = sorted(runner.share(step.sequences, self.pack_tokens), key=lambda pack: -len(pack.tree))
         # Gradients and the logged loss are both averaged over the ranks.
         loss, weight = torch.zeros((), device=self.args.device), step.weight / team.size
         with runner.on_path():

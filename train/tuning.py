@@ -12,9 +12,9 @@ from retort.config import Config
 from retort.console import say
 from retort.device import Device, release_memory
 from retort.encoding import Encoded
-from retort.fast_path import checked
+from retort.engine.check import checked
+from retort.engine.engine import Runner
 from retort.footprint import Footprint
-from retort.forward import Runner
 from retort.memory import GIB, Lengths, cap_memory
 from retort.step import Step, Term
 from train.fitting import Fitting

@@ -105,9 +105,9 @@ def test_many_long_rows_stop_the_run_and_the_named_length_keeps_them(prepared, f
 def test_a_greeting_and_a_trailing_question_are_not_trained(prepared, filler, base):
     messages = [{"role": "assistant", "content": "Welcome!"}, *tiny.chat("Hi", "Hello", "Bye").messages]
     data = prepared(filler, test=tiny.write_rows("test.jsonl", [{"messages": messages}]))
-    (thread,) = data.test.encoded[0].threads
-    assert base.encoder.decode(thread.ids[thread.weights > 0].tolist()) == "Hello<|im_end|>"
-    assert "Welcome!" in base.encoder.decode(thread.ids.tolist())
+    (sequence,) = data.test.encoded[0].sequences
+    assert base.encoder.decode(sequence.ids[sequence.weights > 0].tolist()) == "Hello<|im_end|>"
+    assert "Welcome!" in base.encoder.decode(sequence.ids.tolist())
 
 
 def test_tools_need_a_template_that_renders_them(prepared, filler, tool_base):
@@ -115,7 +115,7 @@ def test_tools_need_a_template_that_renders_them(prepared, filler, tool_base):
     with pytest.raises(InputError, match=r"rows\.jsonl:1: the chat template can't render tools"):
         prepared(rows)
     data = prepared(rows, model=tool_base)
-    assert '"name": "paint"' in tool_base.encoder.decode(data.train.encoded[0].threads[0].ids.tolist())
+    assert '"name": "paint"' in tool_base.encoder.decode(data.train.encoded[0].sequences[0].ids.tolist())
 
 
 def test_the_system_file_is_text_and_yields_to_a_rows_own(prepared, filler):
@@ -180,7 +180,7 @@ def test_a_hub_dataset_is_read_without_retyping(model_folder, tmp_path):
 
 def test_workers_and_a_stored_folder_give_the_same_tokens(prepared, filler, base, monkeypatch, tmp_path):
     def tokens(data):
-        return [(row.id, row.threads[0].ids.tolist()) for part in data.parts.values() for row in part.encoded]
+        return [(row.id, row.sequences[0].ids.tolist()) for part in data.parts.values() for row in part.encoded]
 
     alone = prepared(filler)
     alone.store(tmp_path / "data")

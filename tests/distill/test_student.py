@@ -8,11 +8,12 @@ import transformers
 
 from distill.logits import term_maker
 from eval.__main__ import main as evaluate
-from retort import head, llama_cpp
+from retort import llama_cpp
 from retort.compose import compose
 from retort.device import Device
+from retort.engine import head
+from retort.engine.engine import Runner
 from retort.files import read_json
-from retort.forward import Runner
 from retort.step import Step
 from retort.teacher import find_teacher
 from tests import tiny
@@ -130,23 +131,23 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
     with term_maker(teacher, rows, config)() as term:
         term.begin(step, runner, pack_tokens)
         total = sum(
-            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.share(step.threads, pack_tokens)
+            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.share(step.sequences, pack_tokens)
         )
         (total / step.weight).backward()
     gradients = tiny.take_gradients(student)
 
     plain, divergences = transformers.AutoModelForCausalLM.from_pretrained("teacher"), []
     for turn in (turn for row in rows for turn in row.turns()):
-        thread = base.encoder.encode_last_turn(turn)
-        answer = thread.ids[thread.weights > 0].tolist()
+        sequence = base.encoder.encode_last_turn(turn)
+        answer = sequence.ids[sequence.weights > 0].tolist()
         asked = [{"role": "system", "content": "Think of colours."}, *turn.prompt]
         prompt = base.encoder.tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
-        ours = student(torch.tensor([thread.ids.tolist()])).logits[0, -len(answer) - 1 : -1]
+        ours = student(torch.tensor([sequence.ids.tolist()])).logits[0, -len(answer) - 1 : -1]
         theirs = plain(torch.tensor([prompt + answer])).logits[0, -len(answer) - 1 : -1, : tiny.VOCABULARY].detach()
         p, q = (torch.distributions.Categorical(logits=each / 2) for each in (theirs, ours))
         divergences.append(4 * torch.distributions.kl_divergence(p, q))
     divergence = torch.cat(divergences).mean()
-    expected = tiny.stock_loss(student, step.threads) + 0.7 * divergence
+    expected = tiny.stock_loss(student, step.sequences) + 0.7 * divergence
     expected.backward()
     assert (total.item() / step.weight, term.figures()["kl"]) == pytest.approx(
         (expected.item(), divergence.item()), rel=1e-5

@@ -227,8 +227,8 @@ def test_another_trainers_adapter_is_scored_as_peft_runs_it(evaluate, model_fold
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
     adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model_folder), config)
     adapted.save_pretrained("theirs")
-    threads = [base.encoder.encode(tiny.chat(row["prompt"], row["completion"])).threads for row in rows]
-    expected = sum(tiny.stock_loss(adapted, thread).item() for thread in threads) / len(rows)
+    sequences = [base.encoder.encode(tiny.chat(row["prompt"], row["completion"])).sequences for row in rows]
+    expected = sum(tiny.stock_loss(adapted, sequence).item() for sequence in sequences) / len(rows)
     assert evaluate("theirs", LOW_LOSS)["low"]["value"] == pytest.approx(expected, abs=1e-4)
 
     evaluate("theirs", LOW_LOSS, f"model.name={shutil.copytree(model_folder, 'another')}", exits=2)

@@ -10,7 +10,7 @@ from eval.__main__ import main as evaluate
 from fairness.__main__ import main as audit
 from fairness.words import load_words
 from retort.config import TrainConfig
-from retort.encoding import Encoded, Thread
+from retort.encoding import Encoded, TokenSequence
 from retort.files import read_json, read_jsonl
 from tests import tiny
 from tests.chat_server import asked, serving
@@ -51,7 +51,7 @@ def gates(folder):
 
 def encoded(count, length):
     return [
-        Encoded(f"{length}:{at}", (Thread(np.zeros(length + 1, np.int32), np.r_[0, np.ones(length)]),))
+        Encoded(f"{length}:{at}", (TokenSequence(np.zeros(length + 1, np.int32), np.r_[0, np.ones(length)]),))
         for at in range(count)
     ]
 
@@ -66,7 +66,7 @@ def test_replay_has_its_share_of_the_examples_and_of_the_loss_all_through(batch_
     for quarter in np.array_split(np.array(steps, dtype=object), 4):
         replayed = [step.examples[len(step.indices) :] for step in quarter]
         assert np.mean([len(rows) / batch_size for rows in replayed]) == pytest.approx(ratio, abs=0.005)
-        weights = [sum(40 * row.threads[0].scale for row in rows) for rows in replayed]
+        weights = [sum(40 * row.sequences[0].scale for row in rows) for rows in replayed]
         assert np.mean(np.divide(weights, [step.weight for step in quarter])) == pytest.approx(ratio, abs=0.005)
 
 

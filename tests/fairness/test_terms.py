@@ -10,9 +10,9 @@ from fairness.group_term import FOLDS, GroupTerm
 from fairness.paired_term import PairedTerm
 from fairness.twins import Swapper
 from fairness.words import load_words
-from retort import head
 from retort.device import Device
-from retort.forward import Runner
+from retort.engine import head
+from retort.engine.engine import Runner
 from retort.step import Step
 from tests import tiny
 
@@ -41,21 +41,21 @@ def trained(model, term, step, fast=True, pack_tokens=10_000):
     """The term's value, and the gradient of the whole loss."""
     runner = Runner(model, Device("cpu", "fp32"), fast=fast, autocast=False)
     step = term.begin(step, runner, pack_tokens)
-    for pack in runner.share(step.threads, pack_tokens):
+    for pack in runner.share(step.sequences, pack_tokens):
         (runner.cross_entropy(pack, [term.for_pack(pack)])[0] / step.weight).backward()
     return term.figures()["fairness"], tiny.take_gradients(model)
 
 
 def assert_matches(found, model, step, value, weight):
-    (tiny.stock_loss(model, step.threads) + weight * value).backward()
+    (tiny.stock_loss(model, step.sequences) + weight * value).backward()
     assert found[0] == pytest.approx(value.item(), rel=1e-3, abs=1e-9)
     torch.testing.assert_close(found[1], tiny.take_gradients(model), atol=2e-5, rtol=1e-3)
 
 
 def answer_logits(model, base, turn):
-    thread = base.encoder.encode_last_turn(turn)
-    answer = thread.ids[thread.weights > 0].tolist()
-    return answer, model(torch.tensor([thread.ids.tolist()])).logits[0, -len(answer) - 1 : -1]
+    sequence = base.encoder.encode_last_turn(turn)
+    answer = sequence.ids[sequence.weights > 0].tolist()
+    return answer, model(torch.tensor([sequence.ids.tolist()])).logits[0, -len(answer) - 1 : -1]
 
 
 @CUTS

@@ -58,13 +58,13 @@ def encoder_for(family):
 def answers(encoder, encoded):
     """Each trained run of tokens, as (the ids before it, its text)."""
     found = []
-    for thread in encoded.threads:
+    for sequence in encoded.sequences:
         end = 0
-        for trained, run in groupby(thread.weights):
+        for trained, run in groupby(sequence.weights):
             start, end = end, end + len(list(run))
-            before = thread.ids[:start].tolist()
+            before = sequence.ids[:start].tolist()
             if trained:
-                found.append((before, encoder.decode(thread.ids[:end].tolist())[len(encoder.decode(before)) :]))
+                found.append((before, encoder.decode(sequence.ids[:end].tolist())[len(encoder.decode(before)) :]))
     return found
 
 
@@ -87,9 +87,9 @@ def test_loss_falls_on_each_answer_after_the_ids_that_inference_sends(family, tu
     encoded = encoder.encode(example)
     expected = [FAMILIES[family][2].replace("X", answer) for answer in said]
     assert answers(encoder, encoded) == list(zip(sent_at_inference(encoder, example), expected, strict=True))
-    assert len(encoded.threads) == (turns if family == "qwen3" else 1)
-    assert all(thread.ids[-1] == encoder.end_of_turn_id for thread in encoded.threads)
-    assert encoded.threads[0].ids[:2].tolist() != [encoder.tokenizer.bos_token_id] * 2
+    assert len(encoded.sequences) == (turns if family == "qwen3" else 1)
+    assert all(sequence.ids[-1] == encoder.end_of_turn_id for sequence in encoded.sequences)
+    assert encoded.sequences[0].ids[:2].tolist() != [encoder.tokenizer.bos_token_id] * 2
     assert encoder.reference(example) == said[-1]
 
 
@@ -114,9 +114,9 @@ def test_no_token_spans_the_end_of_the_prompt(family):
 
 def test_llama2_is_written_as_meta_writes_it():
     encoder = encoder_for("llama2")
-    (thread,) = encoder.encode(tiny.chat("Hi", "Hello", "Bye", "Ciao", system="Be kind.")).threads
+    (sequence,) = encoder.encode(tiny.chat("Hi", "Hello", "Bye", "Ciao", system="Be kind.")).sequences
     expected = "<s>[INST] <<SYS>>\nBe kind.\n<</SYS>>\n\nHi [/INST] Hello </s><s>[INST] Bye [/INST] Ciao </s>"
-    assert encoder.decode(thread.ids.tolist()) == expected
+    assert encoder.decode(sequence.ids.tolist()) == expected
 
 
 def test_the_plain_template_starts_with_bos_only_where_the_model_expects_it():

@@ -21,8 +21,8 @@ def encoder_for(name):
 
 
 def written(encoder, example):
-    thread = encoder.encode_last_turn(example)
-    return thread.ids[thread.weights > 0].tolist()
+    sequence = encoder.encode_last_turn(example)
+    return sequence.ids[sequence.weights > 0].tolist()
 
 
 @pytest.mark.parametrize("template", ["chatml", "qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "llama3_2"])

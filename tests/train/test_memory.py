@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 
-from retort import head
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig
 from retort.device import Device
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
+from retort.engine import head
+from retort.engine.engine import Runner
 from retort.footprint import Footprint
-from retort.forward import Runner
 from retort.memory import GIB, Lengths, MemoryPlan, plan_memory, recompute_layers
 from tests import tiny
 from tests.runs import at_step, metrics, weights
@@ -76,11 +76,11 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, r
         np.r_[np.ones(shared), at + 2, chance.integers(0, 500, 30 if shared else 255)]
         for at in range(24 if shared else 4)
     ]
-    threads = [Thread(row.astype(np.int32), (np.arange(len(row)) > shared).astype(np.float32)) for row in rows]
+    sequences = [TokenSequence(row.astype(np.int32), (np.arange(len(row)) > shared).astype(np.float32)) for row in rows]
     model = load_for_training(base, method, device, seed=0).train()
     recompute_layers(model, recomputed)
     runner = Runner(model, device, fast=True, autocast=True)
-    (pack,) = runner.share(threads, 10_000)
+    (pack,) = runner.share(sequences, 10_000)
 
     def two_updates():
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
+from retort.engine.engine import Runner
 from retort.errors import InputError
 from retort.files import read_json
-from retort.forward import Runner
 from tests import tiny
 from tests.runs import at_step, metrics, same, weights
 from train.history import History
@@ -27,13 +27,13 @@ def test_a_run_takes_the_steps_of_a_plain_training_loop(setting, train, base, mo
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0)
     steps = Steps(rows, TrainConfig(learning_rate=1, batch_size=20, max_steps=6), seed=0)
     for step, logged in zip(steps, metrics(run), strict=True):
-        loss = tiny.stock_loss(model, step.threads)
+        loss = tiny.stock_loss(model, step.sequences)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         assert (logged["loss"], logged["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
-        assert logged["tokens"] == sum(map(len, step.threads)) > logged["computed_tokens"]
+        assert logged["tokens"] == sum(map(len, step.sequences)) > logged["computed_tokens"]
     assert [row["examples"] for row in metrics(run)] == [20] * 5 + [8]
 
 

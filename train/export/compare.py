@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from transformers import GenerationConfig
 
 from retort.config import Config
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
 from retort.errors import RunError
 from retort.example import Example
 from retort.files import digest
@@ -41,7 +41,7 @@ class Original:
         # The rows likeliest to be rendered or tokenized differently come first.
         odd = [max(shuffled, key=key) for key in (_turns, _tools, _non_ascii)]
         self.rows = list({row.id: row for row in [*odd, *shuffled]}.values())[:ROWS]
-        self.threads = [_opening_and_end(trained.encoder.encode_last_turn(row)) for row in self.rows]
+        self.sequences = [_opening_and_end(trained.encoder.encode_last_turn(row)) for row in self.rows]
 
     @cached_property
     def losses(self) -> NDArray[np.float32]:
@@ -72,8 +72,8 @@ class Original:
         return Comparison(len(self.rows), len(differences), float(differences.max()), float(differences.mean()))
 
     def _losses(self, generator: TokenGenerator) -> NDArray[np.float32]:
-        found = dict(generator.token_losses(self.threads))
-        return np.concatenate([found[index] for index in range(len(self.threads))])
+        found = dict(generator.token_losses(self.sequences))
+        return np.concatenate([found[index] for index in range(len(self.sequences))])
 
     def _refuse_other_ids(self, name: str, row: Example, trained: list[int], sent: list[int]) -> None:
         if trained == sent:
@@ -91,10 +91,10 @@ class Original:
         )
 
 
-def _opening_and_end(thread: Thread) -> Thread:
-    weights = thread.weights.copy()
+def _opening_and_end(sequence: TokenSequence) -> TokenSequence:
+    weights = sequence.weights.copy()
     weights[np.flatnonzero(weights)[TOKENS_A_ROW:-1]] = 0
-    return Thread(thread.ids, weights)
+    return TokenSequence(sequence.ids, weights)
 
 
 def _turns(row: Example) -> int:

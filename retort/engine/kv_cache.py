@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retort.attention import Reach, Scoring, TreeAttention, in_fp32
-from retort.packing import Tree
+from retort.engine.attention import Reach, Scoring, TreeAttention, in_fp32
+from retort.engine.packing import Tree
 
 
 @dataclass

@@ -17,7 +17,7 @@ GATED = {"gate_proj", "up_proj", "act_fn", "down_proj"}
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 
-def lean_forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:
+def fused_forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:
     """`dtype` is that of the matrix products."""
     found: Forwards = {}
     plain_norms: dict[type, bool] = {}

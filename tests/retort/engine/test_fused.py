@@ -4,8 +4,8 @@ import torch
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig
 from retort.device import Device
-from retort.forward import Runner
-from retort.lean import lean_forwards
+from retort.engine.engine import Runner
+from retort.engine.fused import fused_forwards
 from tests import tiny
 from train.methods import load_for_training, with_adapters
 
@@ -47,6 +47,6 @@ def test_lean_layers_give_pefts_own_outputs_and_gradients(precision, options, de
 )
 def test_a_layer_that_computes_something_else_is_left_alone(kind, options, kept):
     model = with_adapters(tiny.model(kind), MethodConfig(**options))
-    replaced = [type(module).__name__ for module in lean_forwards(model, torch.float32)]
+    replaced = [type(module).__name__ for module in fused_forwards(model, torch.float32)]
     assert replaced
     assert not any(name.endswith(kept) for name in replaced)

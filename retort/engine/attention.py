@@ -16,13 +16,13 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from retort.packing import Indices, Tree
+from retort.engine.packing import Indices, Tree
 
 IMPLEMENTATION = "retort"
 
 
 def block_queries(prefix: int, device_kind: str) -> int:
-    """Short threads attend together under a mask, up to this many tokens: fewer calls, and fewer copies of a prefix."""
+    """Short sequences attend together under a mask, up to this many tokens, for fewer calls and copies."""
     return max(256, prefix) if device_kind == "cuda" else max(128, prefix // 4)
 
 
@@ -72,7 +72,7 @@ class Layout(Protocol):
 
 
 class _Block:
-    """The tokens that some neighbouring threads add to the row. They see each other and the first one's prefix."""
+    """The tokens that some neighbouring sequences add to the row. They see each other and the first one's prefix."""
 
     def __init__(self, tree: Tree, paths: list[Indices], start: int, end: int, device: torch.device) -> None:
         self.queries = end - start
@@ -111,14 +111,14 @@ class _Block:
             for path in self.paths:
                 columns = np.searchsorted(self.keys, path)
                 allowed[np.ix_(columns[columns >= prefix] - prefix, columns)] = True
-            same_thread = torch.from_numpy(allowed).to(self.positions.device, non_blocking=True)
-            visible = same_thread & reach.allows(self.positions[prefix:, None], self.positions[None, :])
+            same_sequence = torch.from_numpy(allowed).to(self.positions.device, non_blocking=True)
+            visible = same_sequence & reach.allows(self.positions[prefix:, None], self.positions[None, :])
             self._masks[reach] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         return self._masks[reach]
 
 
 class TreeAttention:
-    """Each token sees the tokens before it on its own path, so the cost is about the sum of the threads' squares."""
+    """Each token sees the tokens before it on its own path, so the cost is about the sum of the sequences' squares."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self.blocks = [_Block(tree, paths, start, end, device) for paths, start, end in _neighbours(tree, device)]

@@ -8,11 +8,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from retort.console import say
 from retort.encoding import Encoded
+from retort.engine.engine import Runner
+from retort.engine.packing import Pack
 from retort.errors import first_line
-from retort.forward import Runner
-from retort.packing import Pack
 
-PROBE_THREADS = 3
+PROBE_SEQUENCES = 3
 ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 # The mean difference between the two paths' token losses that rounding can explain.
 TOLERANCE = {"fp32": 2e-4, "fp16": 0.02, "bf16": 0.1}
@@ -50,9 +50,9 @@ def _rotary_follows_length(config: PreTrainedConfig, longest: int) -> bool:
 
 
 def _probe(examples: Sequence[Encoded]) -> Pack:
-    """A few short threads, then the longest: it is the one that windows and position limits touch."""
-    threads = sorted((thread for example in examples for thread in example.threads), key=len)
-    chosen = [*threads[:-1][: PROBE_THREADS - 1], threads[-1]]
+    """A few short sequences, then the longest: it is the one that windows and position limits touch."""
+    sequences = sorted((sequence for example in examples for sequence in example.sequences), key=len)
+    chosen = [*sequences[:-1][: PROBE_SEQUENCES - 1], sequences[-1]]
     return Pack.of(chosen, range(len(chosen)))
 
 

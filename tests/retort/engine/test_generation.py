@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
-from retort import decoding
 from retort.device import Device
-from retort.forward import Runner
+from retort.engine import decoding
+from retort.engine.engine import Runner
+from retort.engine.sampling import Sampling
 from retort.generation import LocalGenerator
-from retort.sampling import Sampling
 from tests import tiny
 
-PROMPTS = [thread.ids for thread in tiny.threads()]
+PROMPTS = [sequence.ids for sequence in tiny.sequences()]
 
 
 def generator(model, base, pack_tokens=10_000, fast=True, stops=range(40)):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retort.forward import Runner
-from retort.kv_cache import KVCache
-from retort.packing import Ids, Tree, group, shared_by_all
-from retort.sampling import Sampling
+from retort.engine.engine import Runner
+from retort.engine.kv_cache import KVCache
+from retort.engine.packing import Ids, Tree, group, shared_by_all
+from retort.engine.sampling import Sampling
 
 MOST_ANSWERS = {"cpu": 64, "cuda": 256}  # at once; more are no faster
 USUAL_ANSWER = 128  # tokens; only for telling which prompts are of a like length

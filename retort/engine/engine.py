@@ -14,12 +14,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from retort.attention import IMPLEMENTATION, Layout, TreeAttention
 from retort.device import Device
-from retort.encoding import Thread
-from retort.head import Head, TokenTerm
-from retort.lean import lean_forwards
-from retort.packing import Pack, share_of_packs
+from retort.encoding import TokenSequence
+from retort.engine.attention import IMPLEMENTATION, Layout, TreeAttention
+from retort.engine.fused import fused_forwards
+from retort.engine.head import Head, TokenTerm
+from retort.engine.packing import Pack, packs_for_rank
 from retort.team import SOLO, Team
 
 # cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
@@ -47,7 +47,7 @@ class Runner:
         self.autocast = autocast
         self.head = Head(self.causal_lm)
         # Only in training. The gates and teachers run each layer's own code, as whoever serves the model will.
-        self.lean = lean_forwards(self.causal_lm, device.dtype) if autocast else {}
+        self.lean = fused_forwards(self.causal_lm, device.dtype) if autocast else {}
         # The class's own forward, whatever a trainer later sets on the instance.
         self._stock_forward = type(self.causal_lm).forward
 
@@ -105,11 +105,11 @@ class Runner:
         return sum((term(states, slice(None)) for term in terms), losses @ weights), losses.detach()
 
     @torch.no_grad()
-    def supervised_states(self, threads: Sequence[Thread], pack_tokens: int) -> Tensor:
+    def supervised_states(self, sequences: Sequence[TokenSequence], pack_tokens: int) -> Tensor:
         """A row for each supervised token, in order, that `logits` can turn into its logits later."""
-        ends = np.cumsum([0, *(thread.supervised_tokens for thread in threads)])
+        ends = np.cumsum([0, *(sequence.supervised_tokens for sequence in sequences)])
         found = None
-        for pack in self.share(threads, pack_tokens):
+        for pack in self.share(sequences, pack_tokens):
             states = self.states(pack)
             found = states.new_zeros(ends[-1], states.shape[1]) if found is None else found
             if pack.members:
@@ -121,17 +121,19 @@ class Runner:
         with self.precision():
             return self.head.logits(states) if self.fast else states
 
-    def share(self, threads: Sequence[Thread], pack_tokens: int) -> list[Pack]:
-        """This rank's Packs of these threads. The stock path takes one thread at a time."""
-        return share_of_packs(threads, pack_tokens if self.fast else 0, self.team.rank, self.team.size)
+    def share(self, sequences: Sequence[TokenSequence], pack_tokens: int) -> list[Pack]:
+        """This rank's Packs of these sequences. The stock path takes one sequence at a time."""
+        return packs_for_rank(sequences, pack_tokens if self.fast else 0, self.team.rank, self.team.size)
 
     @torch.no_grad()
-    def token_losses(self, threads: Sequence[Thread], pack_tokens: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """As each of this rank's threads is finished: its index, and the loss of each of its supervised tokens."""
+    def token_losses(
+        self, sequences: Sequence[TokenSequence], pack_tokens: int
+    ) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """As each of this rank's sequences is finished: its index, and the loss of each of its supervised tokens."""
         self.model.eval()
-        for pack in self.share(threads, pack_tokens):
+        for pack in self.share(sequences, pack_tokens):
             losses = self.cross_entropy(pack)[1].cpu().numpy()
-            ends = np.cumsum([thread.supervised_tokens for thread in pack.threads])
+            ends = np.cumsum([sequence.supervised_tokens for sequence in pack.sequences])
             yield from zip(pack.members, np.split(losses, ends[:-1]), strict=bool(pack.members))
 
     def states(self, pack: Pack) -> Tensor:
@@ -142,16 +144,16 @@ class Runner:
     def _states(self, pack: Pack) -> Tensor:
         with self.precision(), self.on_path():
             if not self.fast:
-                return torch.cat([self._stock_logits(thread) for thread in pack.threads])
+                return torch.cat([self._stock_logits(sequence) for sequence in pack.sequences])
             layout = TreeAttention(pack.tree, torch.device(self.device.place))
             hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
             return hidden[self.tensor(pack.sources)]
 
-    def _stock_logits(self, thread: Thread) -> Tensor:
-        ids = self.tensor(thread.ids.astype(np.int64))
-        supervised = self.tensor(np.flatnonzero(thread.weights))
+    def _stock_logits(self, sequence: TokenSequence) -> Tensor:
+        ids = self.tensor(sequence.ids.astype(np.int64))
+        supervised = self.tensor(np.flatnonzero(sequence.weights))
         # Counted from the end, which is right whether or not the model honours logits_to_keep.
-        kept = len(thread) - int(np.flatnonzero(thread.weights)[0]) + 1
+        kept = len(sequence) - int(np.flatnonzero(sequence.weights)[0]) + 1
         output = self._stock_forward(self.causal_lm, input_ids=ids[None], use_cache=False, logits_to_keep=kept)
-        logits: Tensor = output.logits[0, supervised - 1 - len(thread)]
+        logits: Tensor = output.logits[0, supervised - 1 - len(sequence)]
         return logits.float()

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from retort import head
 from retort.config import MethodConfig
 from retort.device import Device
 from retort.encoding import Encoded
-from retort.fast_path import checked
-from retort.forward import Runner
+from retort.engine import head
+from retort.engine.check import checked
+from retort.engine.engine import Runner
 from retort.memory import recompute_layers
 from tests import tiny
 from train.methods import with_adapters
 
 CPU = Device("cpu", "fp32")
-THREADS = tiny.threads()
-EXAMPLES = [Encoded(str(index), (thread,)) for index, thread in enumerate(THREADS)]
+SEQUENCES = tiny.sequences()
+EXAMPLES = [Encoded(str(index), (sequence,)) for index, sequence in enumerate(SEQUENCES)]
 
 
 def adapted(kind, **options):
@@ -29,9 +29,9 @@ def checked_runner(model):
 
 
 def packed_loss(runner, pack_tokens):
-    total, loss = sum(thread.weights.sum() for thread in THREADS), 0.0
+    total, loss = sum(sequence.weights.sum() for sequence in SEQUENCES), 0.0
     with runner.on_path():
-        for pack in runner.share(THREADS, pack_tokens):
+        for pack in runner.share(SEQUENCES, pack_tokens):
             share = runner.cross_entropy(pack)[0] / total
             share.backward()
             loss += share.item()
@@ -40,7 +40,7 @@ def packed_loss(runner, pack_tokens):
 
 def assert_matches_stock(model, device=CPU, sizes=(1, 64, 10_000), fast=True, tolerance=1e-4, before=None):
     model.train()
-    expected = tiny.stock_loss(model, THREADS)
+    expected = tiny.stock_loss(model, SEQUENCES)
     expected.backward()
     wanted = tiny.take_gradients(model)
     largest = max(gradient.norm() for gradient in wanted.values())
@@ -104,15 +104,15 @@ def test_the_head_sees_only_supervised_positions_and_a_prefix_is_computed_once()
     model.lm_head.register_forward_hook(lambda _, given, __: seen.update(head=len(given[0])))
     model.model.embed_tokens.register_forward_hook(lambda _, given, __: seen.update(body=given[0].numel()))
     packed_loss(Runner(model, CPU, fast=True, autocast=False), 10_000)
-    prefixes = {tuple(thread.ids[:end]) for thread in THREADS for end in range(1, len(thread))}
-    assert seen == {"head": sum(thread.weights.sum() for thread in THREADS), "body": len(prefixes)}
+    prefixes = {tuple(sequence.ids[:end]) for sequence in SEQUENCES for end in range(1, len(sequence))}
+    assert seen == {"head": sum(sequence.weights.sum() for sequence in SEQUENCES), "body": len(prefixes)}
 
 
 @pytest.mark.parametrize("fast", [True, False])
-def test_each_thread_gets_its_own_losses(fast):
+def test_each_sequence_gets_its_own_losses(fast):
     model = tiny.model()
-    losses = {at: part.mean() for at, part in Runner(model, CPU, fast=fast, autocast=False).token_losses(THREADS, 64)}
-    expected = {at: tiny.stock_loss(model, [thread]).item() for at, thread in enumerate(THREADS)}
+    losses = {at: part.mean() for at, part in Runner(model, CPU, fast=fast, autocast=False).token_losses(SEQUENCES, 64)}
+    expected = {at: tiny.stock_loss(model, [sequence]).item() for at, sequence in enumerate(SEQUENCES)}
     assert losses == pytest.approx(expected, rel=1e-5)
 
 
@@ -141,7 +141,7 @@ def test_other_architectures_take_the_stock_path_and_say_so(kind, changes, reaso
     (line,) = capsys.readouterr().out.splitlines()
     assert not runner.fast
     assert reason in line
-    assert packed_loss(runner, 64) == pytest.approx(tiny.stock_loss(model, THREADS).item(), rel=1e-5)
+    assert packed_loss(runner, 64) == pytest.approx(tiny.stock_loss(model, SEQUENCES).item(), rel=1e-5)
 
 
 def test_a_difference_that_raises_nothing_is_caught(capsys):

@@ -1,6 +1,6 @@
-"""Packs: threads laid out as one flat row, with every common prefix stored once.
+"""Packs: sequences laid out as one flat row, with every common prefix stored once.
 
-Sorted by their tokens, threads are the depth-first walk of a prefix tree. Each adds to the row only the tokens
+Sorted by their tokens, sequences are the depth-first walk of a prefix tree. Each adds to the row only the tokens
 that the one before it didn't have, and its *path* lists where in the row all of its tokens lie.
 """
 
@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from retort.encoding import Thread
+from retort.encoding import TokenSequence
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
@@ -47,22 +47,22 @@ class Tree:
 
 @dataclass(frozen=True)
 class Pack:
-    """One forward pass. For each supervised token, in thread order: the place that predicts it, its id and weight."""
+    """One forward pass. For each supervised token, in sequence order: the place that predicts it, its id and weight."""
 
-    threads: list[Thread]
-    members: list[int]  # where each thread stood in the list that was cut
+    sequences: list[TokenSequence]
+    members: list[int]  # where each sequence stood in the list that was cut
     tree: Tree
     sources: Indices
     targets: Indices
     weights: NDArray[np.float32]
 
     @staticmethod
-    def of(threads: Sequence[Thread], members: Sequence[int]) -> "Pack":
-        chosen = [threads[member] for member in members]
-        tree = Tree.of([_read(thread) for thread in chosen])
-        supervised = [np.flatnonzero(thread.weights) for thread in chosen]
+    def of(sequences: Sequence[TokenSequence], members: Sequence[int]) -> "Pack":
+        chosen = [sequences[member] for member in members]
+        tree = Tree.of([_read(sequence) for sequence in chosen])
+        supervised = [np.flatnonzero(sequence.weights) for sequence in chosen]
         return Pack(
-            threads=chosen,
+            sequences=chosen,
             members=list(members),
             tree=tree,
             sources=np.concatenate([path[at - 1] for path, at in zip(tree.paths, supervised, strict=True)]),
@@ -75,29 +75,29 @@ class Pack:
     @staticmethod
     def idle() -> "Pack":
         """One token of no weight, for a rank that has to keep step with the others."""
-        thread = Thread(np.zeros(2, np.int32), np.array([0, 1], np.float32), scale=0)
-        return replace(Pack.of([thread], [0]), members=[])
+        sequence = TokenSequence(np.zeros(2, np.int32), np.array([0, 1], np.float32), scale=0)
+        return replace(Pack.of([sequence], [0]), members=[])
 
 
-def share_of_packs(threads: Sequence[Thread], pack_tokens: int, rank: int = 0, ranks: int = 1) -> list[Pack]:
+def packs_for_rank(sequences: Sequence[TokenSequence], pack_tokens: int, rank: int = 0, ranks: int = 1) -> list[Pack]:
     """Every rank gets the same number, some of them idle, since the ranks go through a sharded model in step."""
-    sequences = [_read(thread) for thread in threads]
-    hands = [
-        [[hand[at] for at in members] for members in group([sequences[index] for index in hand], pack_tokens)]
-        for hand in deal(sequences, ranks)
+    inputs = [_read(sequence) for sequence in sequences]
+    shards = [
+        [[shard[at] for at in members] for members in group([inputs[index] for index in shard], pack_tokens)]
+        for shard in partition(inputs, ranks)
     ]
-    own = [Pack.of(threads, members) for members in hands[rank]]
-    return own + [Pack.idle() for _ in range(max(map(len, hands)) - len(own))]
+    own = [Pack.of(sequences, members) for members in shards[rank]]
+    return own + [Pack.idle() for _ in range(max(map(len, shards)) - len(own))]
 
 
-def deal(sequences: Sequence[Ids], hands: int) -> list[list[int]]:
-    """Indices for each hand, with about as many tokens to compute. Those that share much stay together."""
-    if hands == 1:
+def partition(sequences: Sequence[Ids], ranks: int) -> list[list[int]]:
+    """Splits the indices among the ranks, with about as many tokens each. Sequences that share much stay together."""
+    if ranks == 1:
         return [list(range(len(sequences)))]
     order, shared = in_order(sequences)
     common = min(shared[1:], default=0)
     added = [len(sequences[index]) - max(kept, common) for index, kept in zip(order, shared, strict=True)]
-    fair, bundles, costs = sum(added) / hands, list[list[int]](), list[int]()
+    fair, bundles, costs = sum(added) / ranks, list[list[int]](), list[int]()
     for index, kept, new in zip(order, shared, added, strict=True):
         if bundles and kept - common > new and costs[-1] + new <= fair:
             bundles[-1].append(index)
@@ -105,12 +105,12 @@ def deal(sequences: Sequence[Ids], hands: int) -> list[list[int]]:
         else:
             bundles.append([index])
             costs.append(len(sequences[index]) - common + 1)
-    dealt, loads = [list[int]() for _ in range(hands)], [0] * hands
+    shards, loads = [list[int]() for _ in range(ranks)], [0] * ranks
     for cost, bundle in sorted(zip(costs, bundles, strict=True), reverse=True):
         lightest = loads.index(min(loads))
-        dealt[lightest] += bundle
+        shards[lightest] += bundle
         loads[lightest] += cost
-    return dealt
+    return shards
 
 
 def group(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
@@ -157,6 +157,6 @@ def common_prefix(first: Ids, second: Ids) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _read(thread: Thread) -> Ids:
+def _read(sequence: TokenSequence) -> Ids:
     """The last token is predicted, but predicts nothing."""
-    return thread.ids[:-1]
+    return sequence.ids[:-1]

@@ -1,0 +1,1 @@
+"""Token ids in; log-probabilities, samples and gradients out."""
