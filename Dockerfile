@@ -1,8 +1,8 @@
 # docker build -t retort . && docker run --gpus all --ipc=host -v "$PWD:/job" retort recipe=quickstart
 FROM python:3.11-slim-bookworm
 
-# PyTorch's wheels bring CUDA. Triton builds its launchers with the system's compiler.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# PyTorch's wheels bring CUDA. Triton and torch.compile build their launchers with the system's compilers.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libc6-dev && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/retort
 RUN pip install --no-cache-dir --constraint /opt/retort/constraints.txt /opt/retort

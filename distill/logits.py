@@ -13,8 +13,8 @@ from torch.nn import functional
 from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
 from retort.encoding import Encoder, TokenSequence
-from retort.engine.engine import Runner
-from retort.engine.head import TokenTerm
+from retort.engine.engine import Engine
+from retort.engine.head import Chunk, ChunkLoss
 from retort.engine.packing import Pack
 from retort.errors import InputError
 from retort.example import Example
@@ -64,7 +64,7 @@ class LogitTerm:
         self._sequences: list[list[TokenSequence]] = []  # the teacher's, for each of the Step's
         self._total, self._tokens, self._team = torch.zeros(()), 1.0, SOLO
 
-    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+    def begin(self, step: Step, engine: Engine) -> Step:
         self._sequences = []
         for row, encoded in zip(step.rows, step.examples, strict=False):
             turns = iter(row.turns())
@@ -72,23 +72,24 @@ class LogitTerm:
                 [self._as_teacher_reads(next(turns), ids) for ids in sequence.answers()]
                 for sequence in encoded.sequences
             ]
-        self._total, self._tokens, self._team = torch.zeros((), device=runner.device.place), step.weight, runner.team
+        self._total, self._tokens, self._team = torch.zeros((), device=engine.place), step.weight, engine.team
         return step
 
-    def for_pack(self, pack: Pack) -> TokenTerm:
-        runner, heat = self.loaded.runner, self.temperature
+    def for_pack(self, pack: Pack) -> ChunkLoss:
+        engine, heat = self.loaded.engine, self.temperature
         # The teacher has nothing to say of replayed examples or twins.
         known = [member < len(self._sequences) for member in pack.members]
         if not any(known):
-            return lambda logits, _: logits.new_zeros(())
+            return lambda chunk: chunk.logits.new_zeros(())
         sequences = [sequence for member in compress(pack.members, known) for sequence in self._sequences[member]]
-        states = runner.supervised_states(sequences, self.loaded.pack_tokens)
+        states = engine.all_states(sequences)
         counted = np.repeat(known, [sequence.supervised_tokens for sequence in pack.sequences])
-        places, weights = runner.tensor(np.cumsum(counted) - 1), runner.tensor(pack.weights * counted)
+        places, weights = engine.tensor(np.cumsum(counted) - 1), engine.tensor(pack.weights * counted)
 
-        def term(logits: Tensor, rows: slice) -> Tensor:
+        def term(chunk: Chunk) -> Tensor:
+            logits, rows = chunk.logits, chunk.rows
             with torch.no_grad():
-                taught = runner.logits(states[places[rows]])
+                taught = engine.logits(states[places[rows]])
             shared = min(logits.shape[1], taught.shape[1])  # models pad their heads to different sizes
             ours, theirs = (functional.log_softmax(each[:, :shared] / heat, -1) for each in (logits, taught))
             divergence = (

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from fairness.groups import NO_GROUP
 from retort.encoding import TokenSequence
-from retort.engine.engine import Runner
-from retort.engine.head import TokenTerm
+from retort.engine.attention import to_device
+from retort.engine.engine import Engine
+from retort.engine.head import ChunkLoss
 from retort.engine.packing import Pack
 from retort.step import Step
 
@@ -33,25 +34,25 @@ class GroupTerm:
         self._direction: Tensor | None = None
         self._gap = 0.0
 
-    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+    def begin(self, step: Step, engine: Engine) -> Step:
         """The gap and its gradient at the folds' means, without the model's gradients."""
         folds = self._deal(step)
         self._direction, self._gap = None, 0.0
         pairs = [(a, b) for a, b in combinations(sorted(folds), 2) if a[0] == b[0]]
         if not pairs:
             return step
-        means = self._fold_means(step, runner, pack_tokens, max(map(max, folds.values())) + 1).requires_grad_()
+        means = self._fold_means(step, engine, max(map(max, folds.values())) + 1).requires_grad_()
         gap = torch.stack([_squared_distance(means[folds[a]], means[folds[b]]) for a, b in pairs]).mean()
         (gradient,) = torch.autograd.grad(gap, means)
         self._direction, self._gap = gradient * self.weight * step.weight, gap.item()
         return step
 
-    def for_pack(self, pack: Pack) -> TokenTerm:
+    def for_pack(self, pack: Pack) -> ChunkLoss:
         """Linear in the predictions, with the gap's own gradient."""
         if (direction := self._direction) is None:
-            return lambda logits, _: logits.new_zeros(())
+            return lambda chunk: chunk.logits.new_zeros(())
         folds, shares = self._tokens(pack, direction.device)
-        return lambda logits, rows: (logits.softmax(-1) * direction[folds[rows]]).sum(-1) @ shares[rows]
+        return lambda chunk: (chunk.logits.softmax(-1) * direction[folds[chunk.rows]]).sum(-1) @ shares[chunk.rows]
 
     def figures(self) -> dict[str, float]:
         return {"fairness": self._gap}
@@ -79,24 +80,21 @@ class GroupTerm:
         return folds
 
     @torch.no_grad()
-    def _fold_means(self, step: Step, runner: Runner, pack_tokens: int, count: int) -> Tensor:
-        means = torch.zeros(count, runner.head.vocabulary, device=runner.device.place)
-        for pack in runner.share(step.task_sequences, pack_tokens):
-            states = runner.states(pack)
+    def _fold_means(self, step: Step, engine: Engine, count: int) -> Tensor:
+        means = torch.zeros(count, engine.head.vocabulary, device=engine.place)
+        for pack in engine.packs(step.task_sequences):
+            states = engine.states(pack)
             if not pack.members:
                 continue
             folds, shares = self._tokens(pack, means.device)
-            for rows in runner.head.chunks(states):
-                means.index_add_(0, folds[rows], runner.logits(states[rows]).softmax(-1) * shares[rows, None])
-        return runner.team.total(means)
+            for rows in engine.head.chunks(states):
+                means.index_add_(0, folds[rows], engine.logits(states[rows]).softmax(-1) * shares[rows, None])
+        return engine.team.total(means)
 
     def _tokens(self, pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
         shares = [self._shares[member] for member in pack.members]
         folds = np.repeat([self._folds[member] for member in pack.members], list(map(len, shares)))
-        return (
-            torch.from_numpy(folds).to(device, non_blocking=True),
-            torch.from_numpy(np.concatenate(shares)).to(device, non_blocking=True),
-        )
+        return to_device(folds, device), to_device(np.concatenate(shares), device)
 
 
 def _said(sequence: TokenSequence) -> NDArray[np.bool_]:

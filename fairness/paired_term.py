@@ -14,8 +14,8 @@ from torch import Tensor
 from fairness.twins import Swapper
 from retort.base_model import BaseModel
 from retort.encoding import Encoded
-from retort.engine.engine import Runner
-from retort.engine.head import TokenTerm
+from retort.engine.engine import Engine
+from retort.engine.head import Chunk, ChunkLoss
 from retort.engine.packing import Indices, Pack
 from retort.example import Example
 from retort.step import Step
@@ -29,9 +29,9 @@ class PairedTerm:
         self._partners: list[Indices] = []  # for each sequence's supervised tokens, the row of their partner's state
         self._states = self._total = torch.zeros(())
         self._scale = self._aligned = 0.0
-        self._runner: Runner | None = None
+        self._engine: Engine | None = None
 
-    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+    def begin(self, step: Step, engine: Engine) -> Step:
         """Adds the twins to the Step. Each side later meets the other's state from this pass without gradients."""
         twins = {at: twin for at, row in enumerate(step.rows) if (twin := self._twin(row, step.seed))}
         partners = [np.full(example.supervised_tokens, ALONE) for example in [*step.examples, *twins.values()]]
@@ -46,21 +46,22 @@ class PairedTerm:
         ends = np.cumsum([sequence.supervised_tokens for sequence in step.sequences])
         self._partners = np.split(np.concatenate(partners), ends[:-1])
         self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
-        self._scale, self._runner = self.weight * step.weight / max(1, self._aligned), runner
-        self._total = torch.zeros((), device=runner.device.place)
-        self._states = runner.supervised_states(paired, pack_tokens) if paired else torch.zeros(())
+        self._scale, self._engine = self.weight * step.weight / max(1, self._aligned), engine
+        self._total = torch.zeros((), device=engine.place)
+        self._states = engine.all_states(paired) if paired else torch.zeros(())
         return step
 
-    def for_pack(self, pack: Pack) -> TokenTerm:
-        runner = self._runner
-        assert runner
-        partners = runner.tensor(np.concatenate([self._partners[member] for member in pack.members]))
+    def for_pack(self, pack: Pack) -> ChunkLoss:
+        engine = self._engine
+        assert engine
+        partners = engine.tensor(np.concatenate([self._partners[member] for member in pack.members]))
 
-        def term(logits: Tensor, rows: slice) -> Tensor:
+        def term(chunk: Chunk) -> Tensor:
+            logits, rows = chunk.logits, chunk.rows
             if not self._aligned:
                 return logits.new_zeros(())
             with torch.no_grad():
-                theirs = runner.logits(self._states[partners[rows]]).log_softmax(-1)
+                theirs = engine.logits(self._states[partners[rows]]).log_softmax(-1)
             ours = logits.log_softmax(-1)
             divergence = (((ours.exp() - theirs.exp()) * (ours - theirs)).sum(-1) * (partners[rows] != ALONE)).sum() / 2
             self._total = self._total + divergence.detach() / 2  # each pair is met from both sides
@@ -69,8 +70,8 @@ class PairedTerm:
         return term
 
     def figures(self) -> dict[str, float]:
-        assert self._runner
-        return {"fairness": float(self._runner.team.total(self._total.clone())) / max(1, self._aligned)}
+        assert self._engine
+        return {"fairness": float(self._engine.team.total(self._total.clone())) / max(1, self._aligned)}
 
     def _twin(self, row: Example, seed: int) -> Encoded | None:
         twin = self.swapper.twin(row, seed)

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import platformdirs
+
 from retort import __version__, bundled, signals
 from retort.compose import compose, multirun
 from retort.config import Config
@@ -78,6 +80,7 @@ def exit_code_of(job: Callable[[], Exit]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
     with signals.interrupting():
         try:
+            configure_torch()
             quiet_libraries()
             with explaining_full_disk():
                 return job()
@@ -85,6 +88,14 @@ def exit_code_of(job: Callable[[], Exit]) -> int:
             ending = error if isinstance(error, RetortError) else Stopped()
             complain(str(ending))
             return ending.exit_code
+
+
+def configure_torch() -> None:
+    """Call this before importing torch. What the user has set stays."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Packs of varying size fragment fixed ones
+    # The default is a temporary folder, which a cluster clears after each job.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(platformdirs.user_cache_path("retort") / "compiled"))
 
 
 def quiet_libraries() -> None:

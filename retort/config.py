@@ -121,6 +121,7 @@ class TrainConfig:
     memory_gib: PositiveFloat | None = None
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
     fast_path: bool = True
+    compile: bool | Literal["auto"] = "auto"
 
 
 @section

@@ -1,6 +1,7 @@
 """Where a model runs, and at what precision."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from retort.errors import InputError, RunError
+from retort.errors import InputError, RunError, first_line
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,7 +53,26 @@ class Device:
 def why_no_gpu() -> str:
     if torch.version.cuda is None:
         return f"no GPU can be used: torch {torch.__version__} was built without CUDA"
-    return "no CUDA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return cuda_failure() or "no CUDA GPU is visible (check nvidia-smi and CUDA_VISIBLE_DEVICES)"
+
+
+def cuda_failure() -> str | None:
+    """Says why CUDA can't start on a machine that has an NVIDIA driver. torch only warns, and reports no GPU."""
+    if torch.version.cuda is None:
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if re.search("Found no NVIDIA driver|No CUDA GPUs are available", str(error)):
+            return None
+        if not (old := re.search(r"too old \(found version (\d+)\)", str(error))):
+            return f"CUDA can't start ({first_line(error)})"
+        supported = f"{int(old[1]) // 1000}.{int(old[1]) % 1000 // 10}"
+        return (
+            f"the NVIDIA driver is too old: it supports CUDA {supported}, and torch {torch.__version__} was built for "
+            f"CUDA {torch.version.cuda} (update the driver, or install a torch built for CUDA {supported} or earlier)"
+        )
+    return None
 
 
 @contextmanager

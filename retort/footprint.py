@@ -9,7 +9,6 @@ from transformers.pytorch_utils import Conv1D
 
 from retort.config import MethodConfig
 from retort.device import Device
-from retort.engine.attention import block_queries
 from retort.engine.head import CHUNK_LOGITS
 
 NF4_BYTES, NF4_SCALE_BYTES = 0.5, 0.016  # a weight; the scales are not sharded
@@ -20,16 +19,18 @@ FP32 = 4
 class Footprint:
     """In bytes."""
 
-    device_kind: str
+    device: Device
+    width: int
     loaded: float  # the whole model, as the gates hold it
     weights: float
     training: float  # gradients, Adam's moments, and copies for autocast or for other ranks
     layers: int
     kept: float  # for the backward pass, by a token in each layer that isn't recomputed
-    kept_key: float  # the same, by each key that attention reads
+    read_key: float  # by each key that attention reads, while one layer runs backwards
     layer_input: float  # all that a token keeps in a recomputed layer
     working: float  # by a token, while one layer runs backwards
-    unpacked: float  # the largest 4-bit weight, in use
+    unpacking: float  # the largest 4-bit weight, while it is in use
+    unpacked: float  # all 4-bit weights, if they can be kept unpacked
     head: float  # by a row of logits, with its gradients
     head_rows: int
     head_gradient: float
@@ -42,6 +43,7 @@ class Footprint:
         device: Device,
         ranks: int = 1,
         shard: bool = False,
+        compiled: bool = False,
     ) -> "Footprint":
         config, is_full, is_nf4 = skeleton.config.get_text_config(), method.name == "full", method.name == "qlora"
         size, head, shards = device.dtype.itemsize, skeleton.get_output_embeddings(), ranks if shard else 1
@@ -57,36 +59,40 @@ class Footprint:
             training += FP32 * trained  # DDP's buckets
         if is_full and size != FP32:
             training += size * (head.weight.numel() if shard else total)
-        kept, kept_key, inner = _activations(config, method, device, held)
+        kept, read_key, inner = _activations(config, method, device, held, compiled)
         return Footprint(
-            device_kind=device.kind,
+            device=device,
+            width=config.hidden_size,
             loaded=(total - quantized) * size + quantized * (NF4_BYTES + NF4_SCALE_BYTES),
             weights=whole / shards + quantized * NF4_SCALE_BYTES,
             training=training,
             layers=config.num_hidden_layers,
             kept=kept,
-            kept_key=kept_key,
+            read_key=read_key,
             layer_input=held * config.hidden_size,
             working=size * (4 * inner + 2 * config.hidden_size),
-            unpacked=size * max(linears) if is_nf4 else 0,
-            head=4 * FP32 * config.vocab_size,
+            unpacking=size * max(linears) if is_nf4 else 0,
+            unpacked=0 if shard else size * quantized,
+            head=2 * FP32 * config.vocab_size,
             head_rows=max(1, CHUNK_LOGITS[device.kind] // config.vocab_size),
             head_gradient=2 * FP32 * head.weight.numel() if is_full else 0,
         )
 
-    def peak(self, tokens: int, recomputed: int, shared: int = 0) -> float:
-        """For a Pack whose examples have up to `shared` tokens in common, which each block of them reads."""
-        keys = tokens + shared * max(0, tokens - shared) / block_queries(shared, self.device_kind)
-        layer, whole = tokens * self.kept + keys * self.kept_key, self.layers - recomputed
+    def peak(self, tokens: int, recomputed: int, keys: int = 0, unpacked: bool = False) -> float:
+        """Returns the peak for a Pack whose attention reads `keys` keys, with so many layers recomputed."""
+        layer, whole = tokens * self.kept, self.layers - recomputed
         at_head = (
             whole * layer + min(tokens, self.head_rows) * self.head + self.head_gradient + 5 * tokens * self.layer_input
         )
-        going_back = max(whole, 1) * layer + tokens * self.working + self.unpacked
-        return self.weights + self.training + recomputed * tokens * self.layer_input + max(at_head, going_back)
+        going_back = max(whole, 1) * layer + max(tokens * self.working + self.unpacking, keys * self.read_key)
+        held = self.weights + self.training + self.unpacked * unpacked
+        return held + recomputed * tokens * self.layer_input + max(at_head, going_back)
 
 
-def _activations(config: Any, method: MethodConfig, device: Device, held: int) -> tuple[float, float, int]:
-    """What a layer keeps for a token and for a key, and its feed-forward width, were it shaped as Llama's are."""
+def _activations(
+    config: Any, method: MethodConfig, device: Device, held: int, compiled: bool
+) -> tuple[float, float, int]:
+    """Returns what a layer shaped as Llama's keeps for a token and takes for a key, and its feed-forward width."""
     size, width, heads = device.dtype.itemsize, config.hidden_size, getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or width // heads
     queries, keys = heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
@@ -94,8 +100,8 @@ def _activations(config: Any, method: MethodConfig, device: Device, held: int) -
     experts = getattr(config, "num_experts_per_tok", None) or 0
     inner = max(experts, 1) * (max(inner) if isinstance(inner, list) else inner)
 
-    # The norms' inputs; the queries, and attention's output both by block and joined.
-    kept = 2 * held * width + size * 3 * queries
+    # The norms' inputs, and attention's inputs and output.
+    kept = 2 * held * width + size * 2 * (queries + keys)
     if "qwen3" in config.model_type or "gemma3" in config.model_type:  # these also norm their queries and keys
         kept += held * (queries + keys)
     if method.name == "full":
@@ -104,9 +110,9 @@ def _activations(config: Any, method: MethodConfig, device: Device, held: int) -
         )
     elif method.dropout:
         mask = 1 if device.kind == "cuda" else size
-        kept += size * 3 * inner + (size + mask) * (5 * width + queries + inner) - size * queries
+        kept += size * 3 * inner + (size + mask) * (5 * width + queries + inner)
     else:
-        kept += size * (2 * width + (4 if experts or method.dora else 2) * inner)
+        kept += size * (2 * width + (4 if experts or method.dora else 3 if compiled else 2) * inner)
     kept += 0 if method.name == "full" else size * 7 * method.rank
-    # On a GPU, grouped keys and values are repeated for each head.
-    return kept, 2 * size * (queries if device.kind == "cuda" else keys), inner
+    # A GPU copies keys and values, and gives their gradients for each query head before it sums over a group.
+    return kept, size * (4 * keys + 2 * queries * (keys < queries)) if device.kind == "cuda" else 0, inner

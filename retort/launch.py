@@ -51,19 +51,29 @@ def on_all_devices(config: Config, job: Callable[[], Exit]) -> Exit:
         return _take_part(kind, job)
 
 
+def planned_ranks(config: Config, kind: str) -> int:
+    """Returns how many ranks the job has on all its machines, or would have in a dry run."""
+    if _is_launched():
+        return int(os.environ["WORLD_SIZE"])
+    return int(os.environ.get(NODES, "1")) * _asked_ranks(config, kind)
+
+
 def _is_launched() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _asked_ranks(config: Config, kind: str) -> int:
+    import torch
+
+    return (max(1, torch.cuda.device_count()) if kind == "cuda" else 1) if config.devices == "auto" else config.devices
 
 
 def _local_ranks(config: Config, kind: str) -> int:
     import torch
 
-    visible = torch.cuda.device_count()
-    if config.devices == "auto":
-        return visible if kind == "cuda" else 1
-    if kind == "cuda" and config.devices > visible:
+    if (count := _asked_ranks(config, kind)) > (visible := torch.cuda.device_count()) and kind == "cuda":
         raise InputError(f"devices={config.devices}, but only {visible} GPUs are visible.")
-    return config.devices
+    return count
 
 
 @contextmanager

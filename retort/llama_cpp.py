@@ -58,8 +58,8 @@ class LlamaServer(ServedGenerator):
         self.url, self.end_of_turn = url, end_of_turn
 
     def prompt_ids(self, example: Example) -> list[int]:
-        text = self._call("apply-template", chat_fields(example))["prompt"]
-        return list(self._call("tokenize", {"content": text, "add_special": True})["tokens"])
+        text = self.call("apply-template", chat_fields(example))["prompt"]
+        return list(self.call("tokenize", {"content": text, "add_special": True})["tokens"])
 
     def stops_on_end_of_turn(self, prompt: Sequence[int]) -> bool:
         return bool(self._forced_end(prompt, 1)["stop_type"] == "eos")
@@ -81,7 +81,7 @@ class LlamaServer(ServedGenerator):
 
     def is_ready(self) -> bool:
         with suppress(RunError):
-            return bool(self._call("health", None)["status"] == "ok")
+            return bool(self.call("health", None)["status"] == "ok")
         return False
 
     def _loss(self, before: Sequence[int], token: int) -> float:
@@ -95,9 +95,9 @@ class LlamaServer(ServedGenerator):
     def _forced_end(self, before: Sequence[int], count: int) -> Any:
         """The probabilities come from before the forcing. Left to write part of a character, the server gives none."""
         forcing = {"temperature": 0, "logit_bias": [[self.end_of_turn, 1e6]]}
-        return self._call("completion", {"prompt": before, "n_predict": 1, "n_probs": count, **forcing})
+        return self.call("completion", {"prompt": before, "n_predict": 1, "n_probs": count, **forcing})
 
-    def _call(self, path: str, body: dict[str, Any] | None) -> Any:
+    def call(self, path: str, body: dict[str, Any] | None) -> Any:
         headers = {"Authorization": f"Bearer {self.endpoint.key}", "Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/{path}", json.dumps(body).encode() if body else None, headers)
         try:
@@ -108,7 +108,9 @@ class LlamaServer(ServedGenerator):
 
 
 @contextmanager
-def serving(gguf: Path, checkout: str | None, context: int, end_of_turn: int | None) -> Iterator[LlamaServer]:
+def serving(
+    gguf: Path, checkout: str | None, context: int, end_of_turn: int | None, slots: int = SLOTS
+) -> Iterator[LlamaServer]:
     """On loopback, behind a key of its own, since the machine may be shared."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -117,8 +119,8 @@ def serving(gguf: Path, checkout: str | None, context: int, end_of_turn: int | N
         "--model": gguf,
         "--host": "127.0.0.1",
         "--port": port,
-        "--parallel": SLOTS,
-        "--ctx-size": SLOTS * context,
+        "--parallel": slots,
+        "--ctx-size": slots * context,
     }
     command = [str(find_program("llama-server", checkout)), "--jinja", "--offline"]
     command += [str(part) for setting in settings.items() for part in setting]

@@ -31,6 +31,8 @@ def load_weights(
     name = str(folder or base.name)
     # Before torch 2.13, FSDP takes only floats. The bits are the same.
     four_bit = NF4 | {"bnb_4bit_compute_dtype": device.dtype, "bnb_4bit_quant_storage": "float32" if to_shard else None}
+    # Some releases of transformers choose SDPA for these, which leaves their soft-capping out.
+    attention = "eager" if getattr(base.config.get_text_config(), "attn_logit_softcapping", None) else None
     transformers.logging.disable_progress_bar()
     enable_progress_bars()  # the hub's, for downloads, which the line above took with it
     try:
@@ -40,6 +42,7 @@ def load_weights(
             config=None if folder else copy.deepcopy(base.config),
             trust_remote_code=base.trust_remote_code,
             dtype=dtype or device.dtype,
+            attn_implementation=attention,
             device_map=device.place,
             quantization_config=BitsAndBytesConfig(**four_bit) if nf4 else None,
             output_loading_info=True,

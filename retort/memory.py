@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import psutil
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedConfig
 
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.engine.packing import in_order
+from retort.engine.varlen_attention import MOST_KEYS_PER_TOKEN
 from retort.footprint import Footprint
 
 GIB = 2**30
@@ -45,21 +45,29 @@ class Lengths:
         """The most that a Pack of this size can come to hold. An example is never cut."""
         return max(self.longest, min(pack_tokens, self.shared + self.most_examples * (self.longest - self.shared)))
 
+    def keys(self, tokens: int) -> int:
+        """Returns the most keys that a GPU's attention reads for such a Pack, with a copy of a prefix a sequence."""
+        return min(tokens + (self.most_examples - 1) * self.most_shared, MOST_KEYS_PER_TOKEN * tokens)
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
     pack_tokens: int
     recomputed_layers: int
+    unpacked: bool = False  # whether 4-bit weights are also kept unpacked
 
     def __str__(self) -> str:
         recomputing = f", recomputing {self.recomputed_layers} layers" if self.recomputed_layers else ""
-        return f"Packs of up to {self.pack_tokens:,} tokens{recomputing}"
+        return f"Packs of up to {self.pack_tokens:,} tokens{recomputing}" + ", weights kept unpacked" * self.unpacked
 
     def peak(self, footprint: Footprint, lengths: Lengths) -> float:
-        return footprint.peak(lengths.fullest(self.pack_tokens), self.recomputed_layers, lengths.most_shared)
+        tokens = lengths.fullest(self.pack_tokens)
+        return footprint.peak(tokens, self.recomputed_layers, lengths.keys(tokens), self.unpacked)
 
     def smaller(self, lengths: Lengths, layers: int) -> "MemoryPlan | None":
-        """What to try once this has run out of memory."""
+        """Returns the plan to try once this one has run out of memory."""
+        if self.unpacked:
+            return replace(self, unpacked=False)
         if (fullest := lengths.fullest(self.pack_tokens)) > lengths.longest:
             return replace(self, pack_tokens=max(fullest // 2, lengths.longest))
         if self.recomputed_layers < layers:
@@ -67,29 +75,28 @@ class MemoryPlan:
         return None
 
 
-def plan_memory(
-    footprint: Footprint, lengths: Lengths, room: float, device: Device, width: int, pack_tokens: int | str = "auto"
-) -> MemoryPlan:
-    """The fastest plan whose peak is within `room`, or else the one with the lowest."""
+def plan_memory(footprint: Footprint, lengths: Lengths, free: float, pack_tokens: int | str = "auto") -> MemoryPlan:
+    """Returns the fastest plan whose peak is within `free` bytes, or else the one with the lowest."""
+    device = footprint.device
 
-    def fits(tokens: int, recomputed: int) -> bool:
-        return MemoryPlan(tokens, recomputed).peak(footprint, lengths) <= room
+    def fits(tokens: int, recomputed: int, unpacked: bool = False) -> bool:
+        return MemoryPlan(tokens, recomputed, unpacked).peak(footprint, lengths) <= free
 
     if isinstance(pack_tokens, str):
-        largest = fast_pack_tokens(device, width) + lengths.shared
+        largest = fast_pack_tokens(device, footprint.width) + lengths.shared
         smallest = min(largest, max(lengths.longest, SMALLEST_PACK[device.kind] + 2 * lengths.shared))
         sizes = range(smallest if fits(smallest, footprint.layers) else min(smallest, lengths.longest), largest + 1)
         pack_tokens = sizes[max(0, bisect_right(sizes, False, key=lambda tokens: not fits(tokens, 0)) - 1)]
-    layers = range(footprint.layers)
-    return MemoryPlan(pack_tokens, next((count for count in layers if fits(pack_tokens, count)), footprint.layers))
+    recomputed = next((count for count in range(footprint.layers) if fits(pack_tokens, count)), footprint.layers)
+    return MemoryPlan(pack_tokens, recomputed, bool(footprint.unpacked) and fits(pack_tokens, 0, unpacked=True))
 
 
 def fast_pack_tokens(device: Device, width: int) -> int:
     return CPU_PACK if device.kind == "cpu" else min(GPU_PACK_NUMBERS // width, LARGEST_GPU_PACK)
 
 
-def room_in(gib: float, device: Device) -> float:
-    """For tensors, on an empty device of this size."""
+def usable_bytes(gib: float, device: Device) -> float:
+    """Returns the bytes that tensors can take on an empty device of this size."""
     return (gib * GIB - (CUDA_CONTEXT if device.kind == "cuda" else 0)) * USABLE_SHARE
 
 
@@ -104,8 +111,8 @@ def cap_memory(device: Device, gib: float | None) -> None:
         torch.cuda.set_per_process_memory_fraction(min(max(allowed, 0.001), 1.0))
 
 
-def free_room(device: Device) -> float:
-    """For further tensors, as things stand."""
+def free_bytes(device: Device) -> float:
+    """Returns the bytes that further tensors can take."""
     if device.kind == "cpu":
         return float(psutil.virtual_memory().available * USABLE_SHARE)
     free, total = torch.cuda.mem_get_info()
@@ -113,25 +120,22 @@ def free_room(device: Device) -> float:
     return ours * USABLE_SHARE - torch.cuda.memory_allocated()
 
 
-def cache_tokens(config: PreTrainedConfig, device: Device) -> int:
-    """How many tokens' keys, in fp32, and values fit in half the free memory."""
-    heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
-    return int(free_room(device) // 2 // (config.num_hidden_layers * heads * width * (4 + device.dtype.itemsize)))
+def cache_tokens(config: PreTrainedConfig, device: Device, free: float) -> int:
+    """Returns how many tokens' keys and values fit in two thirds of `free` bytes. The rest is for the passes."""
+    return int(free * 2 / 3 / (config.num_hidden_layers * 2 * _key_width(config) * device.dtype.itemsize))
 
 
-def reading_pack_tokens(config: PreTrainedConfig, device: Device, lengths: Lengths) -> int:
-    """With no backward pass, only one layer's tensors live at a time. They get a quarter of the free memory."""
-    roomy = int(free_room(device) / 4 / (32 * config.hidden_size * device.dtype.itemsize))
-    return min(fast_pack_tokens(device, config.hidden_size) + lengths.shared, max(roomy, lengths.longest))
+def reading_pack_tokens(config: PreTrainedConfig, device: Device, lengths: Lengths, free: float) -> int:
+    """With no backward pass, only one layer's tensors live at a time. They get a quarter of `free` bytes."""
+    numbers = 32 * config.hidden_size + 2 * MOST_KEYS_PER_TOKEN * _key_width(config) * (device.kind == "cuda")
+    fitting = int(free / 4 / (numbers * device.dtype.itemsize))
+    return min(fast_pack_tokens(device, config.hidden_size) + lengths.shared, max(fitting, lengths.longest))
 
 
-def recompute_layers(model: PreTrainedModel, count: int) -> None:
-    if count == 0 or not model.supports_gradient_checkpointing:
-        return
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)][count:]:
-        layer.gradient_checkpointing = False
+def _key_width(config: PreTrainedConfig) -> int:
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int((getattr(config, "num_key_value_heads", None) or heads) * width)
 
 
 def keep_freed_memory() -> None:

@@ -13,13 +13,11 @@ from retort.base_model import BaseModel
 from retort.config import Config, ModelSource
 from retort.device import Device, release_memory
 from retort.encoding import Encoded, Encoder
-from retort.engine.check import checked
-from retort.engine.engine import Runner
+from retort.engine.inference import inference_engine
 from retort.example import Example
 from retort.files import digest, file_digest
 from retort.generation import Generator, LocalGenerator, TokenGenerator
 from retort.loading import load_tuned, load_weights
-from retort.memory import Lengths, reading_pack_tokens
 from retort.shared_generation import on_every_rank
 from retort.stored_run import StoredRun
 
@@ -79,28 +77,28 @@ class LocalModel:
     def load(
         self, examples: Sequence[Example], new_tokens: int, config: Config
     ) -> AbstractContextManager[TokenGenerator]:
-        load = partial(self.load_here, self.probes(examples), new_tokens, config)
+        load = partial(self.load_here, self.probes(examples), new_tokens, config, len(examples))
         return on_every_rank(load) if team.current().size > 1 else load()
 
     @contextmanager
-    def load_here(self, probes: Sequence[Encoded], new_tokens: int, config: Config) -> Iterator[LocalGenerator]:
-        """On this rank's device alone."""
+    def load_here(
+        self, probes: Sequence[Encoded], new_tokens: int, config: Config, prompts: int = 0
+    ) -> Iterator[LocalGenerator]:
+        """Loads it on this rank's device alone, to write up to `new_tokens` for so many prompts."""
         base, device = self.base, self.device
         model = (
             load_tuned(base, device, self.tuned, nf4=self.nf4)
             if self.tuned
             else load_weights(base, device, nf4=self.nf4)
         )
-        model.requires_grad_(False)
-        runner = checked(Runner(model, device, fast=config.train.fast_path, autocast=False), probes, new_tokens)
-        if (pack_tokens := config.train.pack_tokens) == "auto":
-            pack_tokens = reading_pack_tokens(base.config.get_text_config(), device, Lengths.of(probes))
-        generator = LocalGenerator(runner, self.encoder, pack_tokens)
-        del model, runner
+        generator = LocalGenerator(
+            inference_engine(model, device, config.train, probes, prompts, new_tokens), self.encoder
+        )
+        del model
         try:
             yield generator
         finally:
-            del generator.runner  # the caller may still hold the generator
+            del generator.engine  # the caller may still hold the generator
             release_memory()
 
     def probes(self, examples: Sequence[Example]) -> list[Encoded]:

@@ -40,7 +40,7 @@ from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
 # These change how a run is computed or stored, but not what it learns.
-INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "memory_gib", "fast_path", "shard")
+INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "memory_gib", "fast_path", "compile", "shard")
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _assist(load: Loader) -> None:
 
 def _own_share(own: LocalGenerator, method: str, items: Sequence[Any], settings: Sequence[Any]) -> Iterator[Any]:
     ranks = team.current()
-    if own.runner.device.kind == "cuda":  # this runs in a thread, which starts on the first GPU
-        torch.cuda.set_device(own.runner.causal_lm.device)
+    if own.engine.device.kind == "cuda":  # this runs in a thread, which starts on the first GPU
+        torch.cuda.set_device(own.engine.place)
     for found in getattr(own, method)(items[ranks.rank :: ranks.size], *settings):
         yield found if isinstance(found, Prediction) else (found[0] * ranks.size + ranks.rank, found[1])

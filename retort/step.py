@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from retort.encoding import Encoded, TokenSequence
-from retort.engine.engine import Runner
-from retort.engine.head import TokenTerm
+from retort.engine.engine import Engine
+from retort.engine.head import ChunkLoss, Loss, cross_entropy
 from retort.engine.packing import Pack
 from retort.example import Example
 
@@ -42,10 +42,20 @@ class Step:
 class Term(Protocol):
     """Its sums over the Packs, divided by the Step's weight, are added to the cross-entropy."""
 
-    def begin(self, step: Step, runner: Runner, pack_tokens: int) -> Step:
+    def begin(self, step: Step, engine: Engine) -> Step:
         """It may add examples to the Step's end."""
 
-    def for_pack(self, pack: Pack) -> TokenTerm: ...
+    def for_pack(self, pack: Pack) -> ChunkLoss: ...
 
     def figures(self) -> dict[str, float]:
         """For metrics.jsonl, over all ranks, once the Step's last Pack is done."""
+
+
+def loss_with(terms: Sequence[Term]) -> Loss:
+    """Returns cross-entropy plus these terms, which must have begun the Step."""
+
+    def for_pack(pack: Pack) -> ChunkLoss:
+        own, others = cross_entropy(pack), [term.for_pack(pack) for term in terms if pack.members]
+        return lambda chunk: sum((other(chunk) for other in others), own(chunk))
+
+    return for_pack

@@ -2,130 +2,183 @@
 
     python scripts/benchmark.py DATA_FOLDER [--model ID_OR_FOLDER] [--workloads ragged dense] [--methods qlora]
 
-DATA_FOLDER holds dolly/dolly.jsonl, banking77/train.csv and banking77/system.txt. docs/speed.md has the method.
+DATA_FOLDER holds dolly/, bitext/ and banking77/. docs/speed.md has the method.
 """
 
 import argparse
 import multiprocessing
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import platformdirs
-from contenders import Result, Task, TrlSetting, matrix_rate, measure
+from contenders import Result, Task, matrix_rate, measure
 from experiment import show_table
 from random_model import is_random
+from trl_peer import TrlSetting
 from workloads import EXAMPLES_PER_UPDATE, updates
 
 from retort.base_model import BaseModel
-from retort.cli import quiet_libraries
+from retort.cli import configure_torch, quiet_libraries
 from retort.config import MethodConfig, ModelConfig
-from retort.device import Device
+from retort.device import Device, release_memory
+from retort.engine.fast import attention_kernel
+from retort.engine.varlen_attention import VarlenAttention
+from retort.errors import first_line
 from retort.files import read_json, write_json
 
-TOKENS = {"cpu": 6_000, "cuda": 48_000}  # a run
-TRIAL_TOKENS = {"cpu": 4_200, "cuda": 12_000}  # for trying one of TRL's settings
-HEADINGS = ("Workload", "Method", "TRL's best", "TRL, tokens/s", "Retort", "Ratio", "Peak GiB", "Matrix rate", "Loss")
+UPDATES, WARM_UP = {"cpu": 5, "cuda": 20}, {"cpu": 1, "cuda": 2}
+CPU_TRIAL_TOKENS = 4_200  # for trying one of TRL's settings
+HEADINGS = (
+    "Workload",
+    "Method",
+    "TRL's setting",
+    "TRL, tokens/s",
+    "Retort",
+    "Ratio",
+    "Peak GiB",
+    "Matrix rate",
+    "Loss",
+)
 
 
 class Bench:
-    def __init__(self, one_process: bool) -> None:
-        """A CPU run gets a fresh process, since its peak memory is the process's. A GPU keeps the model loaded."""
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, device: Device, keeps_models: bool, liger: bool) -> None:
+        """Each side has its own process, since Liger patches transformers for good.
+
+        A CPU run gets a fresh one, since its peak memory is the process's. A GPU keeps the model loaded.
+        """
+        self.device, context = device, multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["contenders"])
-        self.pool = ProcessPoolExecutor(1, context, quiet_libraries, max_tasks_per_child=None if one_process else 1)
+        self.ours, self.theirs = (
+            ProcessPoolExecutor(1, context, quiet_libraries, max_tasks_per_child=None if keeps_models else 1)
+            for _ in range(2)
+        )
+        self.keeps_models, self.liger = keeps_models, liger
 
     def run(self, task: Task, trl: TrlSetting | None) -> Result | None:
-        found = self.pool.submit(measure, task, trl).result()
-        figures = f"{found.tokens_per_second:9,.1f} tokens/s {found.peak_gib:6.2f} GiB" if found else "out of memory"
-        planned = f", of which {found.planned_gib:.2f} planned" if found and found.planned_gib else ""
-        print(f"  {trl or 'Retort'!s:<36}{figures}{planned}", flush=True)
+        """Returns None if the run fails, as by running out of memory."""
+        pool, name = (self.theirs, str(trl)) if trl else (self.ours, "Retort" + ", compiled" * task.compiled)
+        try:
+            found = pool.submit(measure, task, trl).result()
+        except Exception as error:
+            print(f"  {name:<48}{type(error).__name__}: {first_line(error)[:200]}", flush=True)
+            return None
+        finally:
+            if self.keeps_models:
+                pool.submit(release_memory).result()
+        planned = f", and {found.planned_gib:.2f} planned" if found.planned_gib else ""
+        print(f"  {name:<48}{found.tokens_per_second:9,.1f} tokens/s {found.peak_gib:6.2f} GiB{planned}", flush=True)
         return found
 
-    def best_setting(self, task: Task, tokens: int, warms_up: bool) -> TrlSetting:
-        """Passes grow until they get slower. TRL's packing is left out, since it changes an update's rows."""
-        rows = sorted(task.rows[: task.batch_size], key=lambda row: row.length)
-        while len(rows) > 1 and sum(row.length for row in rows) > tokens:
+    def best_setting(self, task: Task) -> TrlSetting:
+        """Tries each group's batch sizes until they get slower, and a later group only if no earlier one runs."""
+        rows, warm_up = sorted(task.rows[: task.batch_size], key=lambda row: row.length), int(self.keeps_models)
+        while self.device.kind == "cpu" and len(rows) > 1 and sum(row.length for row in rows) > CPU_TRIAL_TOKENS:
             rows = rows[::2]
-        trial = replace(task, rows=rows * (2 if warms_up else 1), batch_size=len(rows), warms_up=warms_up)
-        speeds: dict[TrlSetting, float] = {}
-        for flat, recompute in ((False, False), (True, False), (False, True)):
-            last = 0.0
-            for batch in (2**power for power in range(flat, len(rows).bit_length())):
-                if recompute and any(not setting.recompute for setting in speeds):  # it can only be slower
-                    break
-                found = self.run(trial, setting := TrlSetting(batch, flat, recompute))
-                if not found or found.tokens_per_second < last:
-                    break
-                last = speeds[setting] = found.tokens_per_second
-        return max(speeds, key=speeds.__getitem__, default=TrlSetting(1, recompute=True))
+        trial = replace(task, rows=rows * (1 + 2 * warm_up), batch_size=len(rows), warm_up=warm_up)
+        sizes, speeds = [2**power for power in range(len(rows).bit_length())], dict[TrlSetting, float]()
+        for kinds in self._kinds_of_setting():
+            for kind in kinds:
+                last = 0.0
+                for batch in reversed(sizes) if self.device.kind == "cuda" else sizes:  # from the likelier end
+                    found = self.run(trial, setting := replace(kind, batch=batch))
+                    if found and found.tokens_per_second > last:
+                        last = speeds[setting] = found.tokens_per_second
+                    elif last:
+                        break
+            if speeds:
+                return max(speeds, key=speeds.__getitem__)
+        raise SystemExit("TRL ran at none of its settings. If Liger is the cause, pass --no-liger.")
+
+    def _kinds_of_setting(self) -> Iterator[list[TrlSetting]]:
+        if attention_kernel(self.device) is VarlenAttention:
+            yield [TrlSetting(1, flat=True, varlen=True, liger=self.liger)]
+        yield [TrlSetting(1, liger=self.liger), TrlSetting(1, flat=True, liger=self.liger)]
+        yield [TrlSetting(1, recompute=True, liger=self.liger)]
 
 
-def compare(bench: Bench, task: Task, setting: TrlSetting, repeats: int, rate: float) -> tuple[list[str], bool]:
-    """A row of the table, and whether both trainers learned the same."""
-    turns = [(bench.run(task, setting), bench.run(task, None)) for _ in range(repeats)]
-    theirs, ours = sides = [[result for result in side if result] for side in zip(*turns, strict=True)]
-    if not len(theirs) == len(ours) == repeats:
-        return [str(setting), "out of memory"], False
+def table_row(setting: TrlSetting, runs: list[list[Result | None]], rate: float) -> tuple[list[str], bool]:
+    """Takes TRL's runs and Retort's. Returns their figures, and whether both trainers learned the same."""
+    sides, name = [list(filter(None, side)) for side in runs], str(setting).removeprefix("TRL, ")
+    if sides != runs:
+        return [name, "failed"], False
     speeds = [median(result.tokens_per_second for result in side) for side in sides]
     peaks = [f"{max(result.peak_gib for result in side):.2f}" for side in sides]
     shares = [f"{median(result.operations_per_second for result in side) / rate:.0%}" for side in sides]
     losses = [f"{side[0].losses[-1]:.4f}" for side in sides]
     figures = [[*side[0].losses, side[0].held_out[1]] for side in sides]
-    is_sound = np.allclose(figures[0], figures[1], rtol=0.02) and all(
-        side[0].held_out[1] < side[0].held_out[0] for side in sides
-    )
-    row = [str(setting).removeprefix("TRL, "), *(f"{speed:,.0f}" for speed in speeds), f"{speeds[1] / speeds[0]:.2f}"]
-    return [*row, *(", ".join(pair) for pair in (peaks, shares, losses))], is_sound
+    agree = setting.packing or np.allclose(figures[0], figures[1], rtol=0.02)  # packing changes an update's rows
+    row = [name, *(f"{speed:,.0f}" for speed in speeds), f"{speeds[1] / speeds[0]:.2f}"]
+    row += [", ".join(pair) for pair in (peaks, shares, losses)]
+    return row, agree and all(side[0].held_out[1] < side[0].held_out[0] for side in sides)
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(device: Device) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    on_gpu: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": device.kind == "cuda"}
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=EXAMPLES_PER_UPDATE, default=list(EXAMPLES_PER_UPDATE))
     parser.add_argument("--methods", nargs="+", choices=["lora", "qlora"], default=["lora", "qlora"])
-    parser.add_argument("--tokens", type=int, help="in a run, rounded to whole updates")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--updates", type=int, default=UPDATES[device.kind], help="that are timed, after a warm-up")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--memory-gib", type=float, help="cap the GPU's memory")
     parser.add_argument("--alone", action="store_true", help="time Retort without TRL")
-    parser.add_argument("--one-process", action="store_true", help="as on a GPU")
-    found = platformdirs.user_cache_path("retort") / "trl-settings.json"
+    parser.add_argument("--trl-batch", type=int, help="give TRL so many padded rows a pass, with no search")
+    parser.add_argument("--compile", **on_gpu, help="compile Retort's layers, as a long run on a GPU does")
+    parser.add_argument("--liger", **on_gpu, help="give TRL the kernels of liger-kernel, which must be installed")
+    parser.add_argument("--packing", **on_gpu, help="add a row for TRL's packing")
+    parser.add_argument("--keep-models", **on_gpu, help="load each side's model once")
+    found = platformdirs.user_cache_path("retort") / "trl-best-settings.json"
     parser.add_argument("--found", type=Path, default=found, help="where TRL's best settings are kept")
     return parser.parse_args()
 
 
+def trl_settings(bench: Bench, task: Task, workload: str, options: argparse.Namespace) -> list[TrlSetting]:
+    known = read_json(options.found) if options.found.exists() else {}
+    key = f"{bench.device.describe()}, {task.memory_gib}, {Path(task.model).name}, {workload}, {task.method.name}"
+    if not options.trl_batch and key not in known:
+        write_json(options.found, known := known | {key: asdict(bench.best_setting(task))})
+        print("  From here on, TRL runs at the best of those")
+    best = TrlSetting(options.trl_batch) if options.trl_batch else TrlSetting(**known[key])
+    return [best, replace(best, packing=True)] if options.packing and workload != "dense" else [best]
+
+
 def main() -> int:
+    configure_torch()  # for the two sides' processes, which are yet to start
     quiet_libraries()
-    options, device = parse_options(), Device.choose()
-    bench = Bench(options.one_process or device.kind == "cuda")
-    encoder, rate = BaseModel.resolve(ModelConfig(name=options.model)).encoder, bench.pool.submit(matrix_rate).result()
+    options = parse_options(device := Device.choose())
+    bench, warm_up = Bench(device, options.keep_models, options.liger), WARM_UP[device.kind]
+    encoder, rate = BaseModel.resolve(ModelConfig(name=options.model)).encoder, bench.ours.submit(matrix_rate).result()
     weights = " with RANDOM weights" if is_random(options.model) else ""
     print(f"{options.model}{weights}, on {device.describe()}; matrix products at {rate / 1e9:,.0f} GFLOP/s")
-    known, table, is_sound = read_json(options.found) if options.found.exists() else {}, [], True
+    table, is_sound = [], True
     for method in options.methods:
         for workload in options.workloads:
-            size = EXAMPLES_PER_UPDATE[workload][device.kind]
-            rows, held_out = updates(workload, options.data, encoder, size, options.tokens or TOKENS[device.kind])
-            task = Task(options.model, MethodConfig(name=method), rows, held_out, size, options.memory_gib)
+            size, count = EXAMPLES_PER_UPDATE[workload][device.kind], warm_up + options.updates
+            rows, held_out = updates(workload, options.data, encoder, size, count)
+            adapters = MethodConfig(name=method)
+            task = Task(options.model, adapters, rows, held_out, size, warm_up, options.compile, options.memory_gib)
             print(
-                f"{workload}, {method}: {len(rows) // size} × {size} examples, {sum(r.length for r in rows):,} tokens"
+                f"{workload}, {method}: {count} × {size} examples, {sum(row.length for row in rows):,} tokens",
+                flush=True,
             )
-            if options.alone:
-                is_sound &= all(bench.run(task, None) for _ in range(options.repeats))
-                continue
-            key = f"{device.describe()}, {options.memory_gib}, {Path(options.model).name}, {workload}, {method}"
-            if key not in known:
-                known[key] = asdict(bench.best_setting(task, TRIAL_TOKENS[device.kind], device.kind == "cuda"))
-                write_json(options.found, known)
-                print("  From here on, TRL runs at the best of those")
-            row, agree = compare(bench, task, TrlSetting(**known[key]), options.repeats, rate)
-            table.append([workload, method, *row])
-            is_sound &= agree
-    bench.pool.shutdown()
+            settings = [] if options.alone else trl_settings(bench, task, workload, options)
+            turns = [[bench.run(task, side) for side in (None, *settings)] for _ in range(options.repeats)]
+            ours, *theirs = map(list, zip(*turns, strict=True))
+            is_sound &= all(ours)
+            for setting, runs in zip(settings, theirs, strict=True):
+                row, agree = table_row(setting, [runs, ours], rate)
+                table.append([workload, method, *row])
+                is_sound &= agree
+    for pool in (bench.ours, bench.theirs):
+        pool.shutdown()
     if table:
         show_table(HEADINGS, table)
         print(f"Pairs are TRL's, then Retort's. Both learned, and their losses agree: {'yes' if is_sound else 'NO'}.")

@@ -10,38 +10,23 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
-from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback, set_seed
-from trl import SFTTrainer
+from transformers import TrainerCallback, set_seed
+from trl_peer import LEARNING_RATE, TrlSetting, trl_trainer
 
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
 from retort.device import Device, release_memory
 from retort.encoding import Encoded
-from retort.engine.check import checked
-from retort.engine.engine import Runner
-from retort.engine.packing import Pack
+from retort.engine.engine import ReferenceEngine
+from retort.engine.packing import Pack, packs_for_rank
 from retort.footprint import Footprint
 from retort.loading import load_weights
 from retort.memory import GIB, Lengths, cap_memory
-from train.fitting import Fitting
+from train.autotune import MemoryAutotuner, training_engine
 from train.methods import with_adapters
 from train.steps import Steps
-from train.trainer import OneDeviceConfig, StepTrainer
-
-LEARNING_RATE = 2e-4
-
-
-@dataclass(frozen=True)
-class TrlSetting:
-    batch: int  # rows per forward pass
-    flat: bool = False
-    recompute: bool = False
-
-    def __str__(self) -> str:
-        return f"TRL, {self.batch} a pass" + ", flat" * self.flat + ", checkpointing" * self.recompute
+from train.trainer import StepTrainer
 
 
 @dataclass(frozen=True)
@@ -51,8 +36,9 @@ class Task:
     rows: Sequence[Encoded]
     held_out: Sequence[Encoded]
     batch_size: int
+    warm_up: int  # updates that are not timed
+    compiled: bool = False  # Retort's layers
     memory_gib: float | None = None
-    warms_up: bool = False  # with an update that isn't timed
 
 
 @dataclass(frozen=True)
@@ -79,20 +65,25 @@ class Stopwatch(TrainerCallback):
             self.losses.append(logs["loss"])
 
 
-def measure(task: Task, trl: TrlSetting | None) -> Result | None:
-    """None if it ran out of memory."""
+def measure(task: Task, trl: TrlSetting | None) -> Result:
     device = Device.choose()
     cap_memory(device, task.memory_gib)
     base, weights = _loaded(task.model, task.method.name == "qlora", device)
     set_seed(0)
-    model = with_adapters(weights, task.method)
+    model, attention = with_adapters(weights, task.method), weights.config._attn_implementation
+    reference = ReferenceEngine(model, device, autocast=True)
+
+    def held_out_loss() -> float:
+        weights.config._attn_implementation = attention
+        return -fmean(found.mean() for _, found in reference.logprobs([row.sequences[0] for row in task.held_out]))
+
     try:
-        return _measure(task, trl, base, Runner(model, device, fast=False, autocast=True))
-    except torch.OutOfMemoryError:
-        return None
+        before = held_out_loss()
+        return Result(*_train(task, trl, base, model, device), (before, held_out_loss()))
     finally:  # so that the next run finds the base as it was loaded
         weights.gradient_checkpointing_disable()
         model.unload()
+        weights.config._attn_implementation = attention
         for module in weights.modules():
             vars(module).pop("forward", None)
 
@@ -105,10 +96,10 @@ def _loaded(name: str, nf4: bool, device: Device) -> tuple[BaseModel, Any]:
     return base, load_weights(base, device, nf4=nf4)
 
 
-def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner) -> Result:
-    def held_out_loss() -> float:
-        return fmean(losses.mean() for _, losses in stock.token_losses([row.sequences[0] for row in task.held_out], 0))
-
+def _train(
+    task: Task, trl: TrlSetting | None, base: BaseModel, model: Any, device: Device
+) -> tuple[float, float, float, float | None, list[float]]:
+    """Returns a Result's first fields."""
     config = TrainConfig(
         learning_rate=LEARNING_RATE,
         batch_size=task.batch_size,
@@ -117,68 +108,26 @@ def _measure(task: Task, trl: TrlSetting | None, base: BaseModel, stock: Runner)
         warmup=0,
         memory_gib=task.memory_gib,
     )
-    steps, device, before, planned = Steps(task.rows, config, seed=0), stock.device, held_out_loss(), None
-    trained = sum(parameter.numel() for parameter in stock.model.parameters() if parameter.requires_grad)
+    steps, tokenizer, planned, pack_tokens = Steps(task.rows, config, seed=0), base.encoder.tokenizer, None, 0
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     _reset_peak(device)
     with tempfile.TemporaryDirectory() as folder:
         if trl:
-            trainer = _trl_trainer(stock, base, steps, trl, folder)
-            packs = [pack for step in steps for pack in stock.share(step.sequences, 0)]
+            trainer, tokens = trl_trainer(model, tokenizer, device, steps, trl, folder)
         else:
-            runner = checked(Runner(stock.model, device, fast=True, autocast=True), task.held_out)
-            footprint, lengths = (
-                Footprint.of(base.skeleton(), task.method, trained, device),
-                Lengths.of(task.rows, task.batch_size),
-            )
-            fitting = Fitting.found(runner, footprint, lengths, config)
-            trainer = StepTrainer(fitting, base.encoder.tokenizer, steps, config, Path(folder))
-            packs = [pack for step in steps for pack in runner.share(step.sequences, trainer.pack_tokens)]
-            planned = fitting.plan.peak(footprint, lengths) / GIB
+            engine = training_engine(model, device, fast=True, compiled=task.compiled)
+            footprint = Footprint.of(base.skeleton(), task.method, trained, device, compiled=task.compiled)
+            lengths = Lengths.of(task.rows, task.batch_size)
+            probes = [*steps[0].examples, max(task.rows, key=lambda row: row.length)]
+            autotuner = MemoryAutotuner(engine, footprint, lengths, config, probes)
+            trainer, tokens = StepTrainer(autotuner, tokenizer, steps, config, Path(folder)), [s.tokens for s in steps]
+            planned, pack_tokens = autotuner.plan.peak(footprint, lengths) / GIB, autotuner.plan.pack_tokens
         trainer.add_callback(watch := Stopwatch())
         trainer.train()
-    peak, tokens = _peak_gib(device), sum(step.tokens for step in steps)
-    first = int(task.warms_up)
-    speed = sum(step.tokens for step in list(steps)[first:]) / (watch.times[-1] - watch.times[first])
-    return Result(
-        speed,
-        speed * _operations(base, trained, packs) / tokens,
-        peak,
-        planned,
-        watch.losses,
-        (before, held_out_loss()),
-    )
-
-
-def _trl_trainer(stock: Runner, base: BaseModel, steps: Steps, setting: TrlSetting, folder: str) -> SFTTrainer:
-    # Sorting within each update keeps TRL's padding to the least possible, and changes no gradient.
-    sequences = [sequence for step in steps for sequence in sorted(step.sequences, key=len)]
-    rows = [{"input_ids": t.ids.tolist(), "labels": np.where(t.weights > 0, t.ids, -100).tolist()} for t in sequences]
-    arguments = OneDeviceConfig(
-        output_dir=folder,
-        max_steps=len(steps),
-        per_device_train_batch_size=setting.batch,
-        gradient_accumulation_steps=steps.batch_size // setting.batch,
-        padding_free=setting.flat,
-        pad_to_multiple_of=None if stock.device.kind == "cpu" else "auto",
-        max_length=None,
-        train_sampling_strategy="sequential",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        gradient_checkpointing=setting.recompute,
-        use_cpu=stock.device.kind == "cpu",
-        bf16=stock.device.precision == "bf16",
-        fp16=stock.device.precision == "fp16",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        dataset_kwargs={"skip_prepare_dataset": True},
-    )
-    trainer = SFTTrainer(
-        stock.model, arguments, train_dataset=Dataset.from_list(rows), processing_class=base.encoder.tokenizer
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
+    speed = sum(tokens[task.warm_up :]) / (watch.times[-1] - watch.times[task.warm_up])
+    packs = [pack for step in steps for pack in packs_for_rank(step.sequences, pack_tokens)]
+    operations = _operations(base, trained, packs) / sum(step.tokens for step in steps)
+    return speed, speed * operations, _peak_gib(device), planned, watch.losses
 
 
 def _operations(base: BaseModel, trained: int, packs: Sequence[Pack]) -> float:

@@ -3,8 +3,9 @@
 # Activate Retort's environment first. sbatch's own options override those below. docs/clusters.md has the rest.
 #SBATCH --job-name=retort
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=4
 #SBATCH --gres=gpu:1
+#SBATCH --cpus-per-gpu=4
+#SBATCH --mem-per-gpu=32G
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -21,9 +22,9 @@ warned=false
 trap 'warned=true; kill -USR1 "${step-}"' USR1
 trap : TERM # the tasks get it too, and need this shell to live until they have saved
 
-# One task a node, which starts a rank for each of its GPUs.
+# One task a node, which gets all of the node's allocation and starts a rank for each GPU.
 # shellcheck disable=SC2016
-srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=120 \
+srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole --wait=120 \
   bash -c 'RETORT_NODE=$SLURM_NODEID exec python -m train "$@"' retort "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done # a signal cuts a wait short

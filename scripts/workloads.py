@@ -1,4 +1,4 @@
-"""The benchmark's rows: ragged (Dolly), shared (Banking77 behind one system prompt) and dense (nothing to save)."""
+"""The benchmark's rows: ragged (Dolly, Bitext), shared (Banking77 behind one system prompt) and dense (no savings)."""
 
 import random
 from collections.abc import Iterator
@@ -15,25 +15,30 @@ from retort.files import read_jsonl
 LENGTH = 2048
 EXAMPLES_PER_UPDATE = {
     "ragged": {"cpu": 16, "cuda": 16},
+    "support": {"cpu": 16, "cuda": 16},
     "shared": {"cpu": 32, "cuda": 32},
     "dense": {"cpu": 2, "cuda": 8},
 }
 
 
-def updates(workload: str, data: Path, encoder: Encoder, size: int, tokens: int) -> tuple[list[Encoded], list[Encoded]]:
-    """Whole updates that come to about this many tokens, and a few short rows to hold out."""
-    rows = _shared(data, encoder) if workload == "shared" else _ragged(data, encoder)
+def updates(workload: str, data: Path, encoder: Encoder, size: int, count: int) -> tuple[list[Encoded], list[Encoded]]:
+    """Returns the rows of so many updates, and a few short rows to hold out."""
+    rows = {"shared": _shared, "support": _support}.get(workload, _ragged)(data, encoder)
     held_out = sorted(islice(rows, 8), key=lambda row: row.length)[: 1 if workload == "shared" else 4]
     rows = _dense(rows) if workload == "dense" else rows
-    chosen = list(islice(rows, size))
-    count = round(tokens / sum(row.length for row in chosen))
-    return chosen + list(islice(rows, size * max(0, count - 1))), held_out
+    return list(islice(rows, size * count)), held_out
 
 
 def _ragged(data: Path, encoder: Encoder) -> Iterator[Encoded]:
     rows = read_jsonl(data / "dolly/dolly.jsonl")
     pairs = [(f"{row['instruction']}\n\n{row['context']}".strip(), row["response"]) for row in rows]
     return _encoded(pairs, [], encoder)
+
+
+def _support(data: Path, encoder: Encoder) -> Iterator[Encoded]:
+    return _encoded(
+        [(row["instruction"], row["response"]) for row in read_csv(data / "bitext/support.csv")], [], encoder
+    )
 
 
 def _shared(data: Path, encoder: Encoder) -> Iterator[Encoded]:

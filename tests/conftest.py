@@ -35,6 +35,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs chromium and chromedriver on the PATH")
     if item.get_closest_marker("slurm") and not (all(map(shutil.which, slurm.PROGRAMS)) and os.geteuid() == 0):
         pytest.skip(f"needs {', '.join(slurm.PROGRAMS)} on the PATH, and root to start them")
+    if item.get_closest_marker("compiler") and not shutil.which(os.environ.get("CXX", "g++")):
+        pytest.skip("needs a C++ compiler for torch.compile")
     if item.get_closest_marker("llama_cpp") and not os.environ.get("LLAMA_CPP"):
         pytest.skip("needs llama.cpp: set LLAMA_CPP to a built checkout")
 

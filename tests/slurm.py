@@ -28,14 +28,15 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
 GresTypes=gpu
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=4 Gres=gpu:1
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=4 Gres=gpu:1
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=100000 Gres=gpu:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=100000 Gres=gpu:2
 PartitionName=usual Nodes=n[1-2] Default=YES PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2
 """
@@ -78,7 +79,7 @@ def cluster():
         (home / "key").write_bytes(os.urandom(64))
         host = socket.gethostname().partition(".")[0]
         (home / "slurm.conf").write_text(CONFIG.format(home=home, host=host, ports=_free_ports(3)))
-        (home / "gres.conf").write_text("Name=gpu File=/dev/null\n")
+        (home / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
 
         def start(*command):
             daemon = subprocess.Popen(

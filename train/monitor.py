@@ -29,8 +29,8 @@ class Validation:
 
     def loss(self, trainer: StepTrainer) -> float:
         sequences = [sequence for row in self.rows for sequence in row.sequences]
-        own = sum(float(losses.sum()) for _, losses in trainer.runner.token_losses(sequences, trainer.pack_tokens))
-        return sum(trainer.runner.team.each(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
+        own = -sum(float(logprobs.sum()) for _, logprobs in trainer.engine.logprobs(sequences))
+        return sum(trainer.engine.team.each(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
 
 
 class Decision(NamedTuple):
@@ -110,7 +110,7 @@ class Monitor(TrainerCallback):
     def on_log(self, _: Any, state: TrainerState, control: TrainerControl, logs: dict[str, float], **__: Any) -> None:
         if "loss" not in logs:  # the closing summary
             return
-        trainer, team, step = self.trainer, self.trainer.runner.team, state.global_step
+        trainer, team, step = self.trainer, self.trainer.engine.team, state.global_step
         figures = self._figures(logs) | (self._baseline if step == 1 else {})
         if self.validation and (step == state.max_steps or step % self.validation.every == 0):
             figures["validation_loss"] = self.validation.loss(trainer)
@@ -128,6 +128,6 @@ class Monitor(TrainerCallback):
             "seconds": seconds,
             **self.trainer.last_step,
             "tokens_per_second": self.trainer.last_step["tokens"] / seconds,
-            "pack_tokens": self.trainer.pack_tokens,
-            "memory_gib": peak_gib(self.trainer.runner.device),
+            "pack_tokens": self.trainer.engine.pack_tokens,
+            "memory_gib": peak_gib(self.trainer.engine.device),
         }

@@ -1,14 +1,13 @@
 """One model over several ranks: a copy on each (DDP), or a shard of every layer on each (FSDP2)."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from operator import call
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -61,17 +60,6 @@ def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
     if not layers or not all(isinstance(parameter, DTensor) for parameter in entry.parameters()):
         raise InputError("train.shard=true, but this model's layers can't be sharded. Set train.shard=false.")
     return entry
-
-
-def keeping_gradients(entry: object) -> AbstractContextManager[Any]:
-    """DDP need not send them until a Step's last Pack. FSDP sends them at once, having no room to keep them whole."""
-    return entry.no_sync() if isinstance(entry, DistributedDataParallel) else nullcontext()
-
-
-def release_gathered(entry: object) -> None:
-    """After a pass with no backward, the model still shows its gathered weights, not those that are trained."""
-    if isinstance(entry, FSDPModule):
-        entry.reshard()
 
 
 def whole_tensors(tensors: Mapping[Any, Any], team: Team) -> dict[Any, Any]:

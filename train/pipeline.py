@@ -22,7 +22,7 @@ from retort import team
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
-from retort.device import Device, explaining_exhaustion, why_no_gpu
+from retort.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.errors import Exit, InputError
 from retort.files import is_whole, read_jsonl
 from retort.models import LocalModel, Model
@@ -89,11 +89,13 @@ class Job:
         planned = self.plan()
         if config.dry_run:
             lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config)
-            Forecast.of(config, self.model.base, lengths).show()
+            Forecast.of(config, self.model.base, lengths, planned.steps).show()
             show_examples(planned.data.train, self.model.encoder)
             say("dry run", f"Nothing was written. The run would go to {folder.path}")
             return Exit.DONE
         say("device", device.describe())
+        if device.kind == "cpu" and config.device == "auto" and (failure := cuda_failure()):
+            say("", f"No GPU is used, since {failure}.", "yellow")
         folder.refuse_other_precision(device)
         if not is_whole(folder.model):
             if config.train.shard:
@@ -115,7 +117,7 @@ class Job:
         material = self._material(data, replay, data.report, awaits_answers=self._asks_models)
         for note in material.fair.notes:
             say("fairness", note)
-        show_plan(config, material.steps, *self.parameters)
+        show_plan(config, material.steps, self.model.device, *self.parameters)
         if self.distillation and not is_whole(self.folder.teacher):
             self.distillation.show_plan(data)
         return material

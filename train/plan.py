@@ -5,28 +5,42 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from retort.base_model import BaseModel
 from retort.config import Config, MethodConfig
 from retort.console import say
 from retort.device import Device
 from retort.footprint import Footprint
-from retort.memory import GIB, Lengths, MemoryPlan, free_room, gib_for, plan_memory, room_in
+from retort.launch import planned_ranks
+from retort.memory import GIB, SMALLEST_PACK, Lengths, MemoryPlan, free_bytes, gib_for, plan_memory, usable_bytes
 from train.methods import count_parameters
+from train.stage import compiles
 from train.steps import Steps
 
 SHORTEST_ADVISED = 128
 MORE_RANKS = (2, 4, 8, 16, 32, 64)
 
 
-def show_plan(config: Config, steps: Steps, trained: int, total: int) -> None:
+def show_plan(config: Config, steps: Steps, device: Device, trained: int, total: int) -> None:
     method, train = config.method, config.train
     adapter = "" if method.name == "full" else f", rank {method.rank}"
     say("model", f"{config.model.name}, {total:,} parameters")
     say("method", f"{method.name}{adapter}: {trained:,} trainable parameters ({trained / total:.2%})")
     epochs = f"{len(steps) / steps.per_epoch:.3g} epoch" + "s" * (len(steps) != steps.per_epoch)
     say("plan", f"{len(steps):,} updates of {train.batch_size} examples ({epochs}), rate {train.learning_rate:g}")
+    if advice := batch_advice(train.batch_size, steps.usual_tokens, planned_ranks(config, device.kind), device):
+        say("", advice, "yellow")
+
+
+def batch_advice(batch_size: int, tokens: float, ranks: int, device: Device) -> str | None:
+    """Says when an update of so many examples and tokens is too small to keep the ranks busy, and what would do."""
+    each = math.ceil(SMALLEST_PACK[device.kind] / (tokens / batch_size))
+    if ranks == 1 or batch_size >= max(ranks, ranks * each / 2):
+        return None
+    if batch_size < ranks:
+        effect = f"leaves {ranks - batch_size} of {ranks} ranks idle"
+    else:
+        effect = f"gives each of {ranks} ranks only about {tokens / ranks:,.0f} tokens"
+    return f"A batch of {batch_size} {effect}. train.batch_size={ranks * each} would keep them busy, in fewer updates."
 
 
 @dataclass(frozen=True)
@@ -37,46 +51,51 @@ class Forecast:
     method: MethodConfig
     lengths: Lengths
     device: Device
-    room: float
+    free: float  # in bytes
     ranks: int = 1
     shard: bool = False
     pack_tokens: int | str = "auto"
+    compiled: bool = False
 
     @staticmethod
-    def of(config: Config, base: BaseModel, lengths: Lengths) -> "Forecast":
+    def of(config: Config, base: BaseModel, lengths: Lengths, steps: Steps) -> "Forecast":
         """For this machine, or for GPUs of train.memory_gib."""
         gib, precision = config.train.memory_gib, config.model.precision
         if gib and config.device != "cpu":
             device = Device("cuda", "bf16" if precision == "auto" else precision)
         else:
             device = Device.choose(config.device, precision)
-        ranks = (
-            max(1, torch.cuda.device_count() if device.kind == "cuda" else 1)
-            if config.devices == "auto"
-            else config.devices
-        )
-        room = room_in(gib, device) if gib else free_room(device)
-        return Forecast(base, config.method, lengths, device, room, ranks, config.train.shard, config.train.pack_tokens)
+        free = usable_bytes(gib, device) if gib else free_bytes(device)
+        train, ranks, compiled = config.train, planned_ranks(config, device.kind), compiles(config, base, device, steps)
+        return Forecast(base, config.method, lengths, device, free, ranks, train.shard, train.pack_tokens, compiled)
 
     def footprint(self) -> Footprint:
         trained = count_parameters(self.base, self.method)[0]
-        return Footprint.of(self.base.skeleton(), self.method, trained, self.device, self.ranks, self.shard)
+        return Footprint.of(
+            self.base.skeleton(), self.method, trained, self.device, self.ranks, self.shard, self.compiled
+        )
 
     def plan(self, footprint: Footprint) -> tuple[MemoryPlan, float]:
         """With its peak."""
-        width = self.base.config.get_text_config().hidden_size
-        plan = plan_memory(footprint, self.lengths, self.room, self.device, width, self.pack_tokens)
+        plan = plan_memory(footprint, self.lengths, self.free, self.pack_tokens)
         return plan, plan.peak(footprint, self.lengths)
 
     def show(self) -> None:
         footprint, device = self.footprint(), self.device
         plan, peak = self.plan(footprint)
+        compiled = ", compiled" * self.compiled
         place = f"{self.ranks} × " * (self.ranks > 1) + ("GPU" if device.kind == "cuda" else "CPU")
-        say("memory", f"For {place} with {gib_for(self.room, device):.3g} GiB free, in {device.precision}: {plan}")
-        parts = {"weights": footprint.weights, "gradients and optimizer": footprint.training}
+        say(
+            "memory",
+            f"For {place} with {gib_for(self.free, device):.3g} GiB free, in {device.precision}{compiled}: {plan}",
+        )
+        parts = {
+            "weights": footprint.weights + footprint.unpacked * plan.unpacked,
+            "gradients and optimizer": footprint.training,
+        }
         parts["activations"] = peak - sum(parts.values())
         say("", f"peak {peak / GIB:.1f} GiB: " + ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items()))
-        if footprint.loaded > self.room and self.shard:
+        if footprint.loaded > self.free and self.shard:
             say("", f"The gates load the whole model on each device, which takes {footprint.loaded / GIB:.1f} GiB.")
         if not self._fits(footprint):
             needed = gib_for(max(peak, footprint.loaded), device)
@@ -85,7 +104,7 @@ class Forecast:
 
     def _fits(self, footprint: Footprint | None = None) -> bool:
         footprint = footprint or self.footprint()
-        return max(self.plan(footprint)[1], footprint.loaded) <= self.room
+        return max(self.plan(footprint)[1], footprint.loaded) <= self.free
 
     def _what_would_fit(self, footprint: Footprint) -> Iterator[str]:
         if self.pack_tokens != "auto" and replace(self, pack_tokens="auto")._fits(footprint):

@@ -12,6 +12,7 @@ from retort.config import Config, TrainConfig
 from retort.console import say
 from retort.device import Device
 from retort.encoding import Encoded
+from retort.engine.compiling import seconds_saved_in_training, should_compile
 from retort.errors import RunError, Stopped
 from retort.files import digest, whole
 from retort.loading import greedy_decoding
@@ -52,6 +53,7 @@ def tune(
                 updates=len(steps),
                 probes=(probes := probes_of(steps, data)),
                 lengths=lengths_of(probes, config),
+                compiled=compiles(config, base, device, steps),
                 validation=_validation(data.validation.encoded, steps, config.train),
                 terms=terms,
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
@@ -85,6 +87,13 @@ def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:
 
 def lengths_of(probes: Sequence[Encoded], config: Config) -> Lengths:
     return Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
+
+
+def compiles(config: Config, base: BaseModel, device: Device, steps: Steps) -> bool:
+    """Says whether training compiles its layers. It looks at the whole run, so a resumed run decides the same."""
+    layers = base.config.get_text_config().num_hidden_layers
+    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, base.skeleton().num_parameters(), layers)
+    return config.train.fast_path and should_compile(config.train.compile, device, saved)
 
 
 def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:

@@ -4,18 +4,21 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from statistics import fmean
 
 import numpy as np
 
 from fairness.groups import interleaved
 from retort.config import TrainConfig
 from retort.encoding import Encoded
-from retort.engine.packing import Indices
+from retort.engine.packing import Indices, distinct_tokens
 from retort.errors import InputError
 from retort.example import Example
 from retort.files import digest
 from retort.step import Step
+
+SAMPLED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class Steps(Sequence[Step]):
         replay = [self._replayed(at) for at in range(first, first + count)]
         rows = [self.rows[row] for row in chosen] if self.rows else []
         return Step(task + _weighed(replay, task), chosen, int(digest([self.seed, index])[:8], 16), rows)
+
+    @cached_property
+    def usual_tokens(self) -> float:
+        """The mean tokens that the first few Steps compute, with a shared prefix counted once."""
+        sample = (self[index].sequences for index in range(min(len(self), SAMPLED_STEPS)))
+        return fmean(distinct_tokens([sequence.ids for sequence in sequences]) for sequences in sample)
 
     def _replay_before(self, place: int) -> int:
         return math.floor(place * self.batch_size * self.mix.ratio + 1e-9)

@@ -1,7 +1,6 @@
 """The one trainer. One dataloader item is one Step; the optimizer, schedule and loss scaling stay TRL's."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from transformers import PreTrainedTokenizerBase, PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
 from retort.config import TrainConfig
-from retort.engine.engine import Runner
-from retort.step import Step, Term
+from retort.engine.engine import Engine
+from retort.step import Step, Term, loss_with
 from train import parallel
+from train.autotune import MemoryAutotuner
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
-from train.fitting import Fitting
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
@@ -36,23 +35,22 @@ class StepTrainer(SFTTrainer):
 
     def __init__(
         self,
-        fitting: Fitting,
+        autotuner: MemoryAutotuner,
         tokenizer: PreTrainedTokenizerBase,
         steps: Sequence[Step],
         config: TrainConfig,
         folder: Path,
         terms: Sequence[Term] = (),
     ) -> None:
-        runner = fitting.runner
-        self.runner, self.fitting, self.steps, self.terms = runner, fitting, steps, terms
+        engine = autotuner.engine
+        self.engine, self.autotuner, self.steps, self.terms = engine, autotuner, steps, terms
         self.last_step: dict[str, float] = {}
-        parallel.release_gathered(runner.entry)
-        trained = [parameter for parameter in runner.model.parameters() if parameter.requires_grad]
+        trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
         for parameter in trained:  # or SFTTrainer would cast QLoRA's adapters to bf16
             parameter.requires_grad_(False)
         super().__init__(
-            model=runner.model,
-            args=_arguments(config, runner, len(steps), folder),
+            model=engine.model,
+            args=_arguments(config, engine, len(steps), folder),
             processing_class=tokenizer,
             train_dataset=Dataset.from_dict({"step": [0]}),
             data_collator=_as_inputs,
@@ -61,49 +59,39 @@ class StepTrainer(SFTTrainer):
             parameter.requires_grad_(True)
         self.remove_callback(PrinterCallback)
 
-    @property
-    def pack_tokens(self) -> int:
-        return self.fitting.plan.pack_tokens
-
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))
         return DataLoader(indices, batch_size=1, collate_fn=_as_inputs)
 
     def training_step(self, model: torch.nn.Module, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
-        take = partial(self._take, model, self.steps[inputs["step"]])
-        # A rank can't take back gradients that it has begun to exchange.
-        return self.fitting.within_memory(take) if self.runner.team.size == 1 else take()
+        return self.autotuner.within_memory(partial(self._take, self.steps[inputs["step"]]))
 
-    def _take(self, model: torch.nn.Module, step: Step) -> Tensor:
-        runner, team = self.runner, self.runner.team
+    def _take(self, step: Step) -> Tensor:
+        engine, team = self.engine, self.engine.team
         examples, supervised_tokens = len(step.examples), step.supervised_tokens
         torch.manual_seed(step.seed + team.rank)
-        if not runner.model.training:
-            model.train()
+        if not engine.model.training:
+            engine.model.train()
         for term in self.terms:
-            step = term.begin(step, runner, self.pack_tokens)
-        packs = sorted(runner.share(step.sequences, self.pack_tokens), key=lambda pack: -len(pack.tree))
-        # Gradients and the logged loss are both averaged over the ranks.
-        loss, weight = torch.zeros((), device=self.args.device), step.weight / team.size
-        with runner.on_path():
-            for pack in packs:
-                with parallel.keeping_gradients(model) if pack is not packs[-1] else nullcontext():
-                    total, losses = runner.cross_entropy(pack, [t.for_pack(pack) for t in self.terms if pack.members])
-                    self.accelerator.backward(total / weight)
-                loss += losses @ runner.tensor(pack.weights) / weight  # the terms are logged apart
+            step = term.begin(step, engine)
+        weight = step.weight / team.size  # gradients and the logged loss are both averaged over the ranks
+        passes = engine.forward_backward(
+            step.sequences, loss_with(self.terms), lambda total: self.accelerator.backward(total / weight)
+        )
+        loss = -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum() / weight
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
-            "computed_tokens": sum(team.each(lambda: sum(len(pack.tree) for pack in packs if pack.members))),
+            "computed_tokens": sum(team.each(lambda: sum(len(pack.tree) for pack, _ in passes if pack.members))),
             "supervised_tokens": supervised_tokens,
             **{name: value for term in self.terms for name, value in term.figures().items()},
         }
-        return loss
+        return loss  # the terms are logged apart
 
     def snapshot(self) -> Callable[[Path], None]:
         """Every rank calls this, and the leader calls its result, which writes a checkpoint into a folder."""
-        team, model, optimizer = self.runner.team, self.model, self.optimizer.state_dict()
-        parallel.release_gathered(self.runner.entry)
+        team, model, optimizer = self.engine.team, self.model, self.optimizer.state_dict()
+        self.engine.release_gathered()
         if isinstance(model, PeftModel):
             weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         else:
@@ -142,7 +130,7 @@ class StepTrainer(SFTTrainer):
         """It is there."""
 
     def _wrap_model(self, *_: Any, **__: Any) -> torch.nn.Module:
-        entry = self.runner.entry
+        entry = self.engine.entry
         return entry if isinstance(entry, torch.nn.Module) else parallel.Entry(self.model)
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Tensor | None = None) -> Tensor:
@@ -160,7 +148,7 @@ def _as_inputs(indices: list[int]) -> dict[str, int]:
     return {"step": indices[0]}
 
 
-def _arguments(config: TrainConfig, runner: Runner, steps: int, folder: Path) -> SFTConfig:
+def _arguments(config: TrainConfig, engine: Engine, steps: int, folder: Path) -> SFTConfig:
     return OneDeviceConfig(
         output_dir=str(folder),
         max_steps=steps,
@@ -170,9 +158,9 @@ def _arguments(config: TrainConfig, runner: Runner, steps: int, folder: Path) ->
         weight_decay=config.weight_decay,
         max_grad_norm=config.max_grad_norm,
         optim="adamw_torch_fused",
-        use_cpu=runner.device.kind == "cpu",
-        bf16=runner.device.precision == "bf16",
-        fp16=runner.device.precision == "fp16",
+        use_cpu=engine.device.kind == "cpu",
+        bf16=engine.device.precision == "bf16",
+        fp16=engine.device.precision == "fp16",
         gradient_checkpointing=False,  # the memory plan has chosen the layers
         use_cache=True,  # this ends up in the saved config, and false would slow whoever generates with it
         logging_steps=1,

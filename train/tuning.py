@@ -12,12 +12,12 @@ from retort.config import Config
 from retort.console import say
 from retort.device import Device, release_memory
 from retort.encoding import Encoded
-from retort.engine.check import checked
-from retort.engine.engine import Runner
+from retort.engine.engine import Engine
+from retort.engine.fast import FastEngine, Speedup
 from retort.footprint import Footprint
 from retort.memory import GIB, Lengths, cap_memory
 from retort.step import Step, Term
-from train.fitting import Fitting
+from train.autotune import MemoryAutotuner, training_engine
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
 from train.parallel import spread
@@ -43,6 +43,7 @@ class Tuning:
     updates: int
     probes: Sequence[Encoded]  # a Step's examples, and the longest of all
     lengths: Lengths
+    compiled: bool
     validation: Validation | None
     terms: Sequence[TermMaker]
     found_pack_tokens: int | None  # by the run that is resumed
@@ -62,10 +63,9 @@ class Tuning:
         cap_memory(self.device, self.config.train.memory_gib)
         with ExitStack() as stack:
             terms = team.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
-            runner = self._runner()
+            tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine())
             steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
-            tokenizer, fitting = self.base.encoder.tokenizer, self._fitting(runner)
-            trainer = StepTrainer(fitting, tokenizer, steps, self.config.train, self.checkpoints, terms)
+            trainer = StepTrainer(autotuner, tokenizer, steps, self.config.train, self.checkpoints, terms)
             trainer.add_callback(Monitor(trainer, self.validation, recorder))
             if recorder:
                 stack.enter_context(recorder.recording())
@@ -73,7 +73,7 @@ class Tuning:
                 trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed))
         return team.current().was_signalled()
 
-    def _runner(self) -> Runner:
+    def _engine(self) -> Engine:
         config, device, ranks = self.config, self.device, team.current()
         model = ranks.everywhere(
             lambda: load_for_training(self.base, config.method, device, config.seed, self.resumed, config.train.shard)
@@ -82,20 +82,25 @@ class Tuning:
         if ranks.size > 1:
             held = "a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"
             say("devices", f"{ranks.size} ranks, with {held}")
-        runner = Runner(model, device, fast=config.train.fast_path, autocast=True, team=ranks, entry=entry)
-        return checked(runner, self.probes)
+        if self.compiled:
+            say("speed", "Compiling the decoder layers, which takes about a minute the first time")
+        return training_engine(
+            model, device, fast=config.train.fast_path, compiled=self.compiled, team=ranks, entry=entry
+        )
 
-    def _fitting(self, runner: Runner) -> Fitting:
+    def _autotuner(self, engine: Engine) -> MemoryAutotuner:
         config, method = self.config.train, self.config.method
         if config.pack_tokens == "auto" and self.found_pack_tokens:
             config = replace(config, pack_tokens=self.found_pack_tokens)
-        trained = sum(parameter.numel() for parameter in runner.model.parameters() if parameter.requires_grad)
-        footprint = Footprint.of(self.base.skeleton(), method, trained, self.device, runner.team.size, config.shard)
-        fitting = Fitting.found(runner, footprint, self.lengths, config)
-        if runner.fast:
-            say("speed", "Fast path, matching the stock forward pass")
-        say("memory", f"{fitting.plan}; peak about {fitting.plan.peak(footprint, self.lengths) / GIB:.1f} GiB")
-        return fitting
+        trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
+        skeleton, ranks = self.base.skeleton(), engine.team.size
+        footprint = Footprint.of(skeleton, method, trained, self.device, ranks, config.shard, self.compiled)
+        autotuner = MemoryAutotuner(engine, footprint, self.lengths, config, self.probes)
+        if isinstance(autotuner.engine, FastEngine):
+            compiled = ", compiled" * (Speedup.COMPILED_LAYERS in autotuner.engine.speedups)
+            say("speed", f"Fast path{compiled}, matching the reference path's outputs and gradients")
+        say("memory", f"{autotuner.plan}; peak about {autotuner.plan.peak(footprint, self.lengths) / GIB:.1f} GiB")
+        return autotuner
 
 
 class _LeadersSteps(Sequence[Step]):

@@ -1,165 +1,209 @@
-"""Attention over a Tree, plugged into transformers with no code per model family.
+"""Retort's attention, plugged into transformers with no code per model family.
 
-The model hands its mask rule (causal, sliding window, chunked) to `_reach`, and its queries, keys and values to
-`_attend`. That passes them on to the `layout` given to the forward pass: a TreeAttention, or a generation cache.
+The model hands each mask rule (causal, sliding window, chunked) to `_bind_rule`, and each layer's queries, keys and
+values to `_attend`, which passes them to the backend of the current pass. To the compiler, attention is one opaque
+operator, so the same graph serves every Pack and every backend.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
-
-from retort.engine.packing import Indices, Tree
 
 IMPLEMENTATION = "retort"
 
 
-def block_queries(prefix: int, device_kind: str) -> int:
-    """Short sequences attend together under a mask, up to this many tokens, for fewer calls and copies."""
-    return max(256, prefix) if device_kind == "cuda" else max(128, prefix // 4)
-
-
 @dataclass(frozen=True, eq=False)
-class Reach:
-    """Which earlier positions a layer may look at."""
+class MaskRule:
+    """Which earlier positions a layer may attend to."""
 
-    rule: Callable[..., Tensor]
+    function: Callable[..., Tensor]
     window: int | None
-
-    def is_causal(self, length: int) -> bool:
-        return self.rule is causal_mask_function or (self.window is not None and length <= self.window)
 
     def allows(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         zero = query_positions.new_zeros(())
-        return self.rule(zero, zero, query_positions, key_positions)
+        return self.function(zero, zero, query_positions, key_positions)
+
+    def is_causal(self, length: int) -> bool:
+        """Says whether, in a sequence of this length, every token sees all the tokens before it."""
+        return self.function is causal_mask_function or (self.window is not None and length <= self.window)
+
+    @cached_property
+    def is_sliding(self) -> bool:
+        """Chunked attention has a window too, but there the first token of a chunk sees only itself."""
+        if self.window is None:
+            return False
+        keys = torch.arange(self.window + 2)
+        return torch.equal(self.allows(torch.tensor(self.window), keys), (keys > 0) & (keys <= self.window))
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """How a layer turns query-key products into weights."""
+class ScoreModifier:
+    """How a layer turns query-key products into attention scores."""
 
     scale: float
-    softcap: float | None
-    sinks: Tensor | None
+    softcap: float | None = None
+    sinks: Tensor | None = None  # one more score for each head, which takes weight and has no value
 
-    def weights(self, products: Tensor, allowed: Tensor) -> Tensor:
-        """`products` is [batch, heads, queries, keys]."""
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+    def scores(self, products: Tensor) -> Tensor:
         scores = products * self.scale
-        if self.softcap is not None:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
-        scores = scores.masked_fill(~allowed, -torch.inf)
-        if self.sinks is None:
-            return scores.softmax(-1)
-        sinks = self.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
-        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+        return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
 
-def in_fp32(query: Tensor) -> torch.autocast:
-    """For query-key products. Some models' are in the thousands, where 16 bits lose the differences that matter."""
-    return torch.autocast(query.device.type, enabled=False)
+class Inputs(NamedTuple):
+    """One layer's call. The tensors are [tokens, heads, width], and keys and values may have fewer heads."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    rule: MaskRule
+    modifier: ScoreModifier
 
 
-class Layout(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-        """From [1, heads, tokens, width] inputs to a [1, tokens, heads, width] output."""
+class AttentionBackend:
+    """Computes attention for every layer of one pass. Autograd doesn't look inside it."""
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """Returns the output and, if `backward` needs it, the scores' log-sum-exp as [heads, tokens]."""
+        raise NotImplementedError
+
+    def backward(self, inputs: Inputs, output: Tensor, logsumexp: Tensor, gradient: Tensor) -> list[Tensor]:
+        """Returns the gradients of the queries, the keys, the values and any sinks."""
+        raise NotImplementedError
 
 
-class _Block:
-    """The tokens that some neighbouring sequences add to the row. They see each other and the first one's prefix."""
-
-    def __init__(self, tree: Tree, paths: list[Indices], start: int, end: int, device: torch.device) -> None:
-        self.queries = end - start
-        self.keys = np.concatenate([paths[0][paths[0] < start], np.arange(start, end)])
-        self.paths = paths
-        self.length = max(map(len, paths))
-        self.positions = torch.from_numpy(tree.positions[self.keys]).to(device, non_blocking=True)
-        self._masks: dict[Reach, Tensor] = {}
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-        if scoring.softcap is not None or scoring.sinks is not None:
-            key, value = _repeat_heads(query, key, value)
-            with in_fp32(query):
-                weights = scoring.weights(query.float() @ key.float().mT, self._mask(reach, query.dtype) == 0)
-            return weights.to(value.dtype) @ value
-        mask: Tensor | None = None
-        if len(self.paths) > 1 or not reach.is_causal(self.length):
-            mask = self._mask(reach, query.dtype)
-        elif self.queries < len(self.keys):
-            mask = causal_lower_right(self.queries, len(self.keys))
-        if query.is_cuda:  # its masked kernel takes no grouped heads
-            key, value = _repeat_heads(query, key, value)
-        else:  # its threads share out the key heads, of which there may be too few, so each group is made a batch
-            query = query[0].unflatten(0, (key.shape[1], -1))
-            key, value = (x[0, :, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-        output = functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scoring.scale
-        )
-        return output.flatten(0, 1)[None]
-
-    def _mask(self, reach: Reach, dtype: torch.dtype) -> Tensor:
-        """Additive, and built once for all the layers of one reach."""
-        if reach not in self._masks:
-            allowed = np.zeros((self.queries, len(self.keys)), dtype=bool)
-            prefix = len(self.keys) - self.queries
-            for path in self.paths:
-                columns = np.searchsorted(self.keys, path)
-                allowed[np.ix_(columns[columns >= prefix] - prefix, columns)] = True
-            same_sequence = torch.from_numpy(allowed).to(self.positions.device, non_blocking=True)
-            visible = same_sequence & reach.allows(self.positions[prefix:, None], self.positions[None, :])
-            self._masks[reach] = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-        return self._masks[reach]
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    """Turns autocast off for this tensor's device. `meta` has none."""
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
 
 
-class TreeAttention:
-    """Each token sees the tokens before it on its own path, so the cost is about the sum of the sequences' squares."""
-
-    def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.blocks = [_Block(tree, paths, start, end, device) for paths, start, end in _neighbours(tree, device)]
-        self.keys = torch.from_numpy(np.concatenate([block.keys for block in self.blocks])).to(
-            device, non_blocking=True
-        )
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
-        # One gather and one split each: slicing by block would cost a row-sized gradient per block.
-        key_counts = [len(block.keys) for block in self.blocks]
-        queries = query.transpose(1, 2).split([block.queries for block in self.blocks], 1)
-        keys, values = (x.transpose(1, 2).index_select(1, self.keys).split(key_counts, 1) for x in (key, value))
-        outputs = [
-            block.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), reach, scoring).transpose(1, 2)
-            for block, q, k, v in zip(self.blocks, queries, keys, values, strict=True)
-        ]
-        return torch.cat(outputs, 1)
+def to_device(array: NDArray[Any], device: torch.device | str) -> Tensor:
+    """Copies an array without waiting for the work that a GPU has queued."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
-def _neighbours(tree: Tree, device: torch.device) -> Iterator[tuple[list[Indices], int, int]]:
-    """Runs of paths, with the part of the row that they add."""
-    paths: list[Indices] = []
-    start = end = 0
-    for path in tree.paths:
-        if path[-1] < end:  # it adds nothing
-            continue
-        if paths and path[-1] + 1 - start > block_queries(int(tree.positions[start]), device.type):
-            yield paths, start, end
-            paths, start = [], end
-        paths.append(path)
-        end = int(path[-1]) + 1
-    yield paths, start, end
+@dataclass(frozen=True)
+class _Handle:
+    """Stands in for the attention mask. An operator takes only tensors and numbers, so it is a key of `_bound`."""
+
+    key: Tensor
 
 
-def _repeat_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    groups = query.shape[1] // key.shape[1]
-    return (key, value) if groups == 1 else (key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1))
+_keys = count()
+_bound: dict[int, tuple[AttentionBackend, MaskRule]] = {}
+_current: ContextVar[tuple[AttentionBackend, list[int]]] = ContextVar("attention")
 
 
-def _reach(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Reach:
-    return Reach(mask_function, local_size)
+@contextmanager
+def attending_with(backend: AttentionBackend) -> Iterator[None]:
+    """Makes this the backend of the passes in the block. Their backward passes must be in the block too."""
+    keys: list[int] = []
+    token = _current.set((backend, keys))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        for key in keys:
+            del _bound[key]
+
+
+def _bind_rule(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Handle:
+    backend, keys = _current.get()
+    keys.append(key := next(_keys))
+    _bound[key] = backend, MaskRule(mask_function, local_size)
+    return _Handle(torch.tensor([key], device="cpu"))
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, handle: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    backend, rule = _bound[handle.tolist()[0]]
+    # Some models' query-key products are in the thousands, where autocast would lose the differences that matter.
+    with without_autocast(query):
+        output, logsumexp = backend.forward(Inputs(query, key, value, rule, ScoreModifier(scale, softcap, sinks)))
+    return output.contiguous(), _empty_logsumexp(query) if logsumexp is None else logsumexp.contiguous()
+
+
+def _backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    handle: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    gradient: Tensor,
+    scale: float,
+    softcap: float | None,
+) -> list[Tensor]:
+    backend, rule = _bound[handle.tolist()[0]]
+    inputs = Inputs(query, key, value, rule, ScoreModifier(scale, softcap, sinks))
+    with without_autocast(query):
+        return [part.contiguous() for part in backend.backward(inputs, output, logsumexp, gradient)]
+
+
+def _empty_logsumexp(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+
+
+def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(*query.shape[:2], value.shape[2]), _empty_logsumexp(query)
+
+
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in arguments[:4] if tensor is not None]
+
+
+def _operator(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    """Registers an operator without `custom_op`, whose autograd wrapper would add to the time of every call."""
+    torch.library.define(f"retort::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"retort::{name}", "default", function)
+    torch.library.register_fake(f"retort::{name}", shapes)
+    return getattr(torch.ops.retort, name).default
+
+
+_forward_operator = _operator("attention", _forward, _forward_shapes)
+_backward_operator = _operator("attention_backward", _backward, _backward_shapes)
+
+
+class _Attention(torch.autograd.Function):
+    """Outside the compiler it skips the operators, whose dispatch takes time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        handle: Tensor,
+        scale: float,
+        softcap: float | None,
+    ) -> Tensor:
+        forward: Any = _forward_operator if torch.compiler.is_compiling() else _forward
+        output, logsumexp = forward(query, key, value, sinks, handle, scale, softcap)
+        ctx.save_for_backward(query, key, value, sinks, handle, output, logsumexp)
+        ctx.scale, ctx.softcap = scale, softcap
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        backward: Any = _backward_operator if torch.compiler.is_compiling() else _backward
+        gradients = backward(*ctx.saved_tensors, outer[0].contiguous(), ctx.scale, ctx.softcap)
+        return *gradients, *[None] * (7 - len(gradients))
 
 
 def _attend(
@@ -167,18 +211,18 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Reach,
+    attention_mask: _Handle,
     *,
-    layout: Layout,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, rotary embeddings hand back queries and keys in fp32.
-    return layout.attend(query.to(value.dtype), key.to(value.dtype), value, attention_mask, scoring), None
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype).contiguous() for x in (query, key, value))
+    return _Attention.apply(query, key, value, s_aux, attention_mask.key, scale, softcap).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _reach)
+AttentionMaskInterface.register(IMPLEMENTATION, _bind_rule)

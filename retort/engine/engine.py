@@ -1,115 +1,118 @@
-"""Running a model on a Pack: by the fast path, or by the stock forward pass where that one can't be trusted."""
+"""The Engine contract, and the reference path: transformers' own forward pass, one sequence at a time."""
 
-from collections.abc import Iterator, Sequence
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from operator import call
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from retort.device import Device
 from retort.encoding import TokenSequence
-from retort.engine.attention import IMPLEMENTATION, Layout, TreeAttention
-from retort.engine.fused import fused_forwards
-from retort.engine.head import Head, TokenTerm
+from retort.engine.attention import to_device, without_autocast
+from retort.engine.head import Chunk, ChunkLoss, Head, Loss
 from retort.engine.packing import Pack, packs_for_rank
+from retort.engine.sampling import Request, extend
 from retort.team import SOLO, Team
 
 # cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Attributes, such as `forward`, that stand in for modules' own during a pass.
+Overrides = dict[tuple[nn.Module, str], Any]
 
 
-class Runner:
-    """A model with the way to run it. The model itself stays as stock code expects to find it."""
+class Engine(ABC):
+    """A model in training, a teacher or a reference, with the way to run it.
+
+    Every method leaves the model as other code expects to find it, in train or eval mode as it was. Every rank of the
+    team calls it with the same arguments, and computes its own shard.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel | PeftModel,
         device: Device,
         *,
-        fast: bool,
-        autocast: bool,
+        autocast: bool = False,
+        pack_tokens: int = 1024,
         team: Team = SOLO,
         entry: Any = call,
     ) -> None:
-        """The team's ranks share the work of each pass, and `entry` makes it, as DDP or FSDP need it made."""
-        self.model, self.team, self.entry = model, team, entry
+        """`entry` is the DDP or FSDP module through which each pass is made."""
+        self.model, self.device, self.autocast, self.team, self.entry = model, device, autocast, team, entry
+        self.pack_tokens, self.recomputed_layers = pack_tokens, 0
         self.causal_lm: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
-        self.device = device
-        self.fast = fast
-        self.autocast = autocast
+        self.place = torch.device(device.place)
         self.head = Head(self.causal_lm)
-        # Only in training. The gates and teachers run each layer's own code, as whoever serves the model will.
-        self.lean = fused_forwards(self.causal_lm, device.dtype) if autocast else {}
-        # The class's own forward, whatever a trainer later sets on the instance.
-        self._stock_forward = type(self.causal_lm).forward
+        self._own_forward = MethodType(type(self.causal_lm).forward, self.causal_lm)  # whatever a trainer sets on it
+        decoder = self.causal_lm.get_decoder()
+        self.layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        model.train(model.training)  # PEFT leaves new modules in train mode beside a base in eval mode
 
-    def tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device.place, non_blocking=True)  # so as not to wait for the GPU
+    def logprobs(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Yields each sequence's index with the log-probabilities of its supervised tokens, in eval mode."""
+        with self.mode(training=False):
+            for pack in self.packs(sequences):
+                logprobs = self._logprobs(pack).cpu().numpy()
+                ends = np.cumsum([sequence.supervised_tokens for sequence in pack.sequences])
+                yield from zip(pack.members, np.split(logprobs, ends[:-1]), strict=bool(pack.members))
 
-    def precision(self) -> AbstractContextManager[Any]:
-        return self.device.autocast() if self.autocast else nullcontext()
+    def sample(self, requests: Sequence[Request]) -> Iterator[Request]:
+        """Writes each request's tokens and their log-probabilities, in eval mode, and yields it when it ends."""
+        own = requests[self.team.rank :: self.team.size]
+        with self.mode(training=False):
+            if self.is_sharded:  # the ranks go through its layers in step, so each has to write all the answers
+                yield from filter(set(own).__contains__, list(self._sample(requests)))
+            else:
+                yield from self._sample(own)
 
-    @contextmanager
-    def on_path(self) -> Iterator[None]:
-        """Sets the model up for this runner's path. Hold it through the backward pass too, since recomputed
-        layers run again in it."""
-        config = self.causal_lm.config.get_text_config()
-        previous = config._attn_implementation
-        if previous == IMPLEMENTATION:
-            yield
-            return
-        config._attn_implementation, lean = (IMPLEMENTATION, self.lean) if self.fast else (previous, {})
-        for module, forward in lean.items():
-            vars(module)["forward"] = forward
-        try:
-            with sdpa_kernel(BACKENDS):
-                yield
-        finally:
-            config._attn_implementation = previous
-            for module in lean:
-                del vars(module)["forward"]
+    def forward_backward(
+        self, batch: Sequence[TokenSequence], loss: Loss, backward: Callable[[Tensor], Any] = Tensor.backward
+    ) -> list[tuple[Pack, Tensor]]:
+        """Adds the loss's gradients to the model's, in train mode. `backward` may scale each Pack's loss first.
 
-    def hidden_states(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        with self.on_path():
-            output = self.causal_lm.base_model(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                # With a mask present, transformers adds no rule of its own for restarting positions.
-                attention_mask=torch.ones_like(ids[None]),
-                use_cache=False,
-                layout=layout,
-            )
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
-
-    def cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm] = ()) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the Pack's token losses with any terms, and each supervised token's cross-entropy."""
-        found: tuple[Tensor, Tensor] = self.entry(lambda: self._cross_entropy(pack, terms))
+        Returns this rank's Packs, each with the log-probabilities of its supervised tokens.
+        """
+        packs, found = sorted(self.packs(batch), key=lambda pack: -len(pack.tree)), []
+        with self.mode(training=True), torch.enable_grad():
+            for pack in packs:
+                chunk_loss = loss(pack)
+                with nullcontext() if pack is packs[-1] else self._keeping_gradients(), self._running(pack):
+                    total, logprobs = self._enter(self._loss, pack, chunk_loss)
+                    backward(total)
+                found.append((pack, logprobs))
         return found
 
-    def _cross_entropy(self, pack: Pack, terms: Sequence[TokenTerm]) -> tuple[Tensor, Tensor]:
-        targets, weights = self.tensor(pack.targets), self.tensor(pack.weights)
-        states = self._states(pack)
-        if self.fast:
-            with self.precision():
-                return self.head.cross_entropy(states, targets, weights, terms)
-        losses = functional.cross_entropy(states, targets, reduction="none")
-        return sum((term(states, slice(None)) for term in terms), losses @ weights), losses.detach()
+    @torch.no_grad()
+    def states(self, pack: Pack) -> Tensor:
+        """Returns a row for each supervised token, which `logits` turns into the logits that predict it."""
+        with self._running(pack):
+            return self._enter(self._states, pack)
 
     @torch.no_grad()
-    def supervised_states(self, sequences: Sequence[TokenSequence], pack_tokens: int) -> Tensor:
-        """A row for each supervised token, in order, that `logits` can turn into its logits later."""
+    def hidden_states(self, pack: Pack) -> Tensor:
+        """Returns the last layer's output at the places that predict supervised tokens."""
+        with self._running(pack):
+            return self._enter(self._hidden_states, pack)
+
+    def all_states(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        """Returns the `states` of all these sequences, in their order and on every rank."""
         ends = np.cumsum([0, *(sequence.supervised_tokens for sequence in sequences)])
         found = None
-        for pack in self.share(sequences, pack_tokens):
+        for pack in self.packs(sequences):
             states = self.states(pack)
             found = states.new_zeros(ends[-1], states.shape[1]) if found is None else found
             if pack.members:
@@ -117,43 +120,148 @@ class Runner:
         assert found is not None
         return self.team.total(found)
 
-    def logits(self, states: Tensor) -> Tensor:
-        with self.precision():
-            return self.head.logits(states) if self.fast else states
+    @abstractmethod
+    def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
+        """Returns this rank's Packs of these sequences."""
 
-    def share(self, sequences: Sequence[TokenSequence], pack_tokens: int) -> list[Pack]:
-        """This rank's Packs of these sequences. The stock path takes one sequence at a time."""
-        return packs_for_rank(sequences, pack_tokens if self.fast else 0, self.team.rank, self.team.size)
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _states(self, pack: Pack) -> Tensor: ...
+
+    @abstractmethod
+    def _hidden_states(self, pack: Pack) -> Tensor: ...
+
+    @abstractmethod
+    def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+        """Returns the Pack's loss, and the log-probabilities of its supervised tokens."""
+
+    @abstractmethod
+    def _sample(self, requests: Sequence[Request]) -> Iterator[Request]: ...
+
+    @property
+    def is_sharded(self) -> bool:
+        return hasattr(self.entry, "reshard")
+
+    def release_gathered(self) -> None:
+        """After a pass with no backward, a sharded model still shows its gathered weights, not the trained ones."""
+        if self.is_sharded:
+            self.entry.reshard()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """For trial passes: this rank computes every sequence, DDP exchanges nothing, and no gradient is left."""
+        team, self.team = self.team, SOLO
+        try:
+            with self._keeping_gradients():
+                yield
+        finally:
+            self.team = team
+            self.release_gathered()
+            self.model.zero_grad()
+
+    def _keeping_gradients(self) -> AbstractContextManager[Any]:
+        """DDP need not send gradients until a Step's last Pack. FSDP sends them at once, having no room for them."""
+        return getattr(self.entry, "no_sync", nullcontext)()
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return to_device(array, self.place)
+
+    @contextmanager
+    def mode(self, *, training: bool) -> Iterator[None]:
+        if self.model.training == training:  # switching walks every module
+            yield
+            return
+        self.model.train(training)
+        try:
+            yield
+        finally:
+            self.model.train(not training)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return self.device.autocast() if self.autocast else nullcontext()
+
+    def _enter(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._precision():
+            return self.entry(partial(function, *arguments))
 
     @torch.no_grad()
-    def token_losses(
-        self, sequences: Sequence[TokenSequence], pack_tokens: int
-    ) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """As each of this rank's sequences is finished: its index, and the loss of each of its supervised tokens."""
-        self.model.eval()
-        for pack in self.share(sequences, pack_tokens):
-            losses = self.cross_entropy(pack)[1].cpu().numpy()
-            ends = np.cumsum([sequence.supervised_tokens for sequence in pack.sequences])
-            yield from zip(pack.members, np.split(losses, ends[:-1]), strict=bool(pack.members))
+    def _logprobs(self, pack: Pack) -> Tensor:
+        states, targets = self.states(pack), self.tensor(pack.targets)
+        chunks = ((self.logits(states[rows]), targets[rows]) for rows in self.head.chunks(states))
+        return -torch.cat([functional.cross_entropy(*chunk, reduction="none") for chunk in chunks])
 
-    def states(self, pack: Pack) -> Tensor:
-        """At the places that predict supervised tokens: the hidden states, or on the stock path the logits."""
-        states: Tensor = self.entry(lambda: self._states(pack))
+    def _running(self, pack: Pack) -> AbstractContextManager[Any]:
+        """Sets the model up for a Pack. The backward pass needs that too, since recomputed layers run again in it."""
+        return self._overriding({})
+
+    @contextmanager
+    def _overriding(self, overrides: Overrides) -> Iterator[None]:
+        if torch.is_grad_enabled() and self.causal_lm.supports_gradient_checkpointing:
+            keys = [(layer, "forward") for layer in self.layers[: self.recomputed_layers]]
+            overrides = overrides | {key: partial(_recomputed, overrides.get(key, key[0].forward)) for key in keys}
+        before = {(module, name): vars(module)[name] for module, name in overrides if name in vars(module)}
+        for (module, name), value in overrides.items():
+            vars(module)[name] = value
+        try:
+            with sdpa_kernel(SDPA_BACKENDS):
+                yield
+        finally:
+            for module, name in overrides:
+                del vars(module)[name]
+            for (module, name), value in before.items():
+                vars(module)[name] = value
+
+    def _generate(self, request: Request) -> Request:
+        """Writes one answer with transformers' `generate`, which only runs the model: `extend` chooses the tokens."""
+
+        def choose(_: Tensor, logits: Tensor) -> Tensor:
+            extend([request], logits)
+            return functional.one_hot(torch.tensor(request.ids[-1:]), logits.shape[1]).to(logits)
+
+        prompt, request.started = self.tensor(request.prompt.astype(np.int64))[None], time.perf_counter()
+        settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": request.limit, "synced_gpus": False}
+        with torch.no_grad(), self._overriding({(self.causal_lm, "forward"): self._own_forward}):
+            output = self._enter(partial(self.model.generate, input_ids=prompt, logits_processor=[choose], **settings))
+        written = output.shape[1] - len(request.prompt)  # it may have run a step ahead
+        del request.ids[written:], request.logprobs[written:]
+        return request
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
+
+
+class ReferenceEngine(Engine):
+    """Runs nothing but the model's own code. Its states are the logits themselves."""
+
+    def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
+        return packs_for_rank(sequences, 0, self.team.rank, self.team.size)
+
+    def logits(self, states: Tensor) -> Tensor:
         return states
 
     def _states(self, pack: Pack) -> Tensor:
-        with self.precision(), self.on_path():
-            if not self.fast:
-                return torch.cat([self._stock_logits(sequence) for sequence in pack.sequences])
-            layout = TreeAttention(pack.tree, torch.device(self.device.place))
-            hidden = self.hidden_states(self.tensor(pack.tree.ids), self.tensor(pack.tree.positions), layout)
-            return hidden[self.tensor(pack.sources)]
+        found = []
+        for ids, places in map(self._inputs, pack.sequences):
+            logits = self._own_forward(input_ids=ids, use_cache=False, logits_to_keep=places).logits[0]
+            found.append(logits if len(logits) == len(places) else logits[places])  # some ignore logits_to_keep
+        return torch.cat(found).float()
 
-    def _stock_logits(self, sequence: TokenSequence) -> Tensor:
-        ids = self.tensor(sequence.ids.astype(np.int64))
-        supervised = self.tensor(np.flatnonzero(sequence.weights))
-        # Counted from the end, which is right whether or not the model honours logits_to_keep.
-        kept = len(sequence) - int(np.flatnonzero(sequence.weights)[0]) + 1
-        output = self._stock_forward(self.causal_lm, input_ids=ids[None], use_cache=False, logits_to_keep=kept)
-        logits: Tensor = output.logits[0, supervised - 1 - len(sequence)]
-        return logits.float()
+    def _hidden_states(self, pack: Pack) -> Tensor:
+        inputs = map(self._inputs, pack.sequences)
+        return torch.cat([self.causal_lm.base_model(input_ids=ids, use_cache=False)[0][0, at] for ids, at in inputs])
+
+    def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+        logits = self._states(pack)
+        logprobs = -functional.cross_entropy(logits, self.tensor(pack.targets), reduction="none")
+        with without_autocast(logits):
+            return loss(Chunk(slice(None), logits, logprobs, self.tensor(pack.weights))), logprobs.detach()
+
+    def _sample(self, requests: Sequence[Request]) -> Iterator[Request]:
+        return map(self._generate, requests)
+
+    def _inputs(self, sequence: TokenSequence) -> tuple[Tensor, Tensor]:
+        """Returns the ids as a batch of one, and the places that predict the supervised ones."""
+        return self.tensor(sequence.ids.astype(np.int64))[None], self.tensor(np.flatnonzero(sequence.weights) - 1)

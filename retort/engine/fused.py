@@ -1,10 +1,9 @@
-"""Leaner forward passes for the layers that a profile shows: the same sums, with fewer tensors made and kept.
+"""Fused forward passes for layers that are not compiled: the same sums, with fewer tensors made and kept.
 
 Each is chosen by what a layer does, and not by its model's family. They stand in only while the fast path runs.
 """
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,24 +12,56 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from retort.engine.attention import without_autocast
+from retort.engine.engine import Overrides
+
 GATED = {"gate_proj", "up_proj", "act_fn", "down_proj"}
-Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 
-def fused_forwards(model: nn.Module, dtype: torch.dtype) -> Forwards:
+def fused_layers(model: nn.Module, dtype: torch.dtype) -> Overrides:
     """`dtype` is that of the matrix products."""
-    found: Forwards = {}
+    found: Overrides = {}
     plain_norms: dict[type, bool] = {}
     for module in model.modules():
         if _is_plain_lora(module):
-            found[module] = partial(_lora, module, dtype)
+            found[module, "forward"] = partial(_lora, module, dtype)
         elif _is_gated(module) and _is_plain_lora(module.down_proj) and not _dropout(module.down_proj):
-            found[module] = partial(_gated, module, dtype)
+            found[module, "forward"] = partial(_gated, module, dtype)
         elif (kind := type(module)).__name__.endswith("RMSNorm"):
             plain_norms[kind] = plain_norms[kind] if kind in plain_norms else _is_plain_norm(module)
             if plain_norms[kind] and getattr(module, "weight", None) is not None:
-                found[module] = partial(_norm, module)
+                found[module, "forward"] = partial(_norm, module)
     return found
+
+
+def unpacked_weights(model: nn.Module, dtype: torch.dtype) -> Overrides:
+    """Gives each 4-bit layer a stand-in, whose weight is unpacked once to the values that each use would unpack."""
+    return {place: _UnpackedLinear(layer, dtype) for place, layer in four_bit_layers(model).items()}
+
+
+def four_bit_layers(model: nn.Module) -> dict[tuple[nn.Module, str], Any]:
+    """Finds them by their parent and name. PEFT's wrapper of such a layer has the same class name, and is left out."""
+    return {
+        (parent, name): layer
+        for parent in model.modules()
+        for name, layer in parent.named_children()
+        if _is_four_bit(layer) and not isinstance(layer, LoraLayer)
+    }
+
+
+def _is_four_bit(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Linear4bit"
+
+
+class _UnpackedLinear(nn.Module):
+    """A module, since the compiler would make a graph for every layer whose `forward` is replaced by a function."""
+
+    def __init__(self, packed: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(_weight(packed, dtype), requires_grad=False), packed.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.weight.dtype), self.weight, _bias(self, self.weight.dtype)).to(x.dtype)
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -69,7 +100,7 @@ def _is_plain_norm(module: nn.Module) -> bool:
 def _norm(module: Any, x: Tensor) -> Tensor:
     """One kernel on a GPU, which keeps no fp32 copy of its input."""
     weight = module.weight
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, _epsilon(module))
 
 
@@ -102,49 +133,56 @@ class _Adapted(torch.autograd.Function):
     def forward(
         ctx: Any, base: Any, scale: float, activation: Any, a: Tensor, b: Tensor, first: Tensor, second: Tensor | None
     ) -> Tensor:
-        with torch.autocast(first.device.type, enabled=False):
-            x = activation(first) * second if activation else first
-            read = x if activation or second is None else second
-            a, b = (a * scale).to(x.dtype), b.to(x.dtype)
-            low = _rows(read) @ a.T
-            output = functional.linear(x, _weight(base, x.dtype), None if base.bias is None else base.bias.to(x.dtype))
-            _rows(output).addmm_(low, b.T)
-        ctx.base, ctx.scale, ctx.activation, ctx.has_dropout = base, scale, activation, read is not x
+        x = first
+        if activation:
+            with without_autocast(first):  # as it will be made again
+                x = activation(first) * second
+        read = x if activation or second is None else second
+        a, b = a.to(x.dtype), b.to(x.dtype)
+        low = torch.mm(_rows(read), a.T).mul_(scale)
+        output = functional.linear(x, _weight(base, x.dtype), _bias(base, x.dtype))
+        _rows(output).addmm_(low, b.T)
+        ctx.settings = base, scale, activation, read is not x
         ctx.save_for_backward(a, b, low, *((first, second) if activation else (read,)))
         return output
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         (a, b, low, *inputs), gradient = ctx.saved_tensors, _rows(outer[0])
-        read = inputs[0]
-        if ctx.activation:
+        (base, scale, activation, has_dropout), read = ctx.settings, inputs[0]
+        if activation:
             with torch.enable_grad():
-                activated = ctx.activation(gate := inputs[0].detach().requires_grad_())
+                activated = activation(gate := inputs[0].detach().requires_grad_())
             read = activated * inputs[1]
-        d_low = gradient @ b
-        d_adapter = (d_low.T @ _rows(read)).float().mul_(ctx.scale), (gradient.T @ low).float()
+        d_low = torch.mm(gradient, b).mul_(scale)
+        d_adapter = torch.mm(d_low.T, _rows(read)), torch.mm(gradient.T, low)
         shape, d_first, d_second = read.shape, None, None
         del read
         if any(ctx.needs_input_grad[5:]):
-            d_first = (gradient @ _weight(ctx.base, gradient.dtype)).view(shape)
-            if ctx.has_dropout:
-                d_second = (d_low @ a).view(shape)
+            d_rows = torch.mm(gradient, _weight(base, gradient.dtype))
+            if has_dropout:
+                d_second = torch.mm(d_low, a).view(shape)
             else:
-                _rows(d_first).addmm_(d_low, a)
-            if ctx.activation:
+                d_rows.addmm_(d_low, a)
+            d_first = d_rows.view(shape)
+            if activation:
                 d_second = d_first * activated
                 (d_first,) = torch.autograd.grad(activated, gate, d_first.mul_(inputs[1]))
         return None, None, None, *d_adapter, d_first, d_second
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor.flatten(0, -2)
+
+
+def _bias(base: Any, dtype: torch.dtype) -> Tensor | None:
+    return None if base.bias is None else base.bias.to(dtype)
 
 
 def _weight(base: Any, dtype: torch.dtype) -> Tensor:
     """A 4-bit weight is unpacked for each use, and never kept."""
-    if type(base).__name__ == "Linear":
-        return torch.as_tensor(base.weight, dtype=dtype)
+    if not _is_four_bit(base):
+        return base.weight.to(dtype)
     from bitsandbytes.functional import dequantize_4bit
 
     return torch.as_tensor(

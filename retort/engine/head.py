@@ -1,19 +1,34 @@
-"""The output head and its cross-entropy, a chunk at a time, so that logits never exist for a whole Pack."""
+"""The output head and the loss, a chunk at a time, so that logits never exist for a whole Pack."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers import PreTrainedModel
 
-# Logits per chunk. A CPU is fastest on what its allocator reuses; a GPU on large products.
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+from retort.engine.attention import without_autocast
+from retort.engine.packing import Pack
+
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}  # fewer would make the head's matrix products slower
 
 
-# A further loss: from some supervised tokens' logits, and which of a Pack's they are, to their weighted sum.
-TokenTerm = Callable[[Tensor, slice], Tensor]
+class Chunk(NamedTuple):
+    """Some of a Pack's supervised tokens, while their logits exist."""
+
+    rows: slice  # which of the Pack's they are
+    logits: Tensor
+    logprobs: Tensor  # of the tokens themselves
+    weights: Tensor
+
+
+ChunkLoss = Callable[[Chunk], Tensor]
+# A loss is a sum over tokens. Given a Pack, it returns the function that sums over one of that Pack's chunks.
+Loss = Callable[[Pack], ChunkLoss]
+
+
+def cross_entropy(_: Pack) -> ChunkLoss:
+    return lambda chunk: -(chunk.logprobs * chunk.weights).sum()
 
 
 class Head:
@@ -30,22 +45,29 @@ class Head:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, weights: Tensor, terms: Sequence[TokenTerm] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the tokens' losses with any terms, to differentiate, and each token's cross-entropy."""
-        if torch.is_grad_enabled():
-            trained = [parameter for parameter in self.linear.parameters() if parameter.requires_grad]
-            return _EagerGradient.apply(self, terms, targets, weights, hidden, *trained)
-        losses = torch.cat([self.losses(hidden[rows], targets[rows]) for rows in self.chunks(hidden)])
-        return (losses * weights).sum(), losses
-
-    def losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(self.logits(hidden), targets, reduction="none")
+    def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+        """Returns the loss, to differentiate, and each target's log-probability."""
+        trained = [parameter for parameter in self.linear.parameters() if parameter.requires_grad]
+        return _EagerGradient.apply(self, loss, targets, weights, hidden, *trained)
 
     def chunks(self, hidden: Tensor) -> list[slice]:
-        size = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary)
-        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+        most = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // self.vocabulary)
+        return [slice(start, start + most) for start in range(0, len(hidden), most)]
+
+
+class _LogProbs(torch.autograd.Function):
+    """Gives the targets' log-probabilities. Its gradient overwrites what it kept, where autograd's makes two more."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(-1)
+        ctx.save_for_backward(logprobs, targets[:, None])
+        return logprobs.gather(1, targets[:, None])[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
+        (logprobs, targets), gradient = ctx.saved_tensors, outer[0][:, None]
+        return logprobs.exp_().mul_(-gradient).scatter_add_(1, targets, gradient), None
 
 
 class _EagerGradient(torch.autograd.Function):
@@ -53,31 +75,25 @@ class _EagerGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        head: Head,
-        terms: Sequence[TokenTerm],
-        targets: Tensor,
-        weights: Tensor,
-        hidden: Tensor,
-        *trained: Tensor,
+        ctx: Any, head: Head, loss: ChunkLoss, targets: Tensor, weights: Tensor, hidden: Tensor, *trained: Tensor
     ) -> tuple[Tensor, Tensor]:
-        losses, loss = torch.empty_like(weights), weights.new_zeros(())
+        logprobs, total = torch.empty_like(weights), weights.new_zeros(())
         gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (hidden, *trained)]
         for rows in head.chunks(hidden):
             with torch.enable_grad():
-                chunk = hidden[rows].detach().requires_grad_()
-                logits = head.logits(chunk)
-                chunk_losses = functional.cross_entropy(logits, targets[rows], reduction="none")
-                with torch.autocast(hidden.device.type, enabled=False):
-                    chunk_total = sum((term(logits, rows) for term in terms), chunk_losses @ weights[rows])
-            with torch.autocast(hidden.device.type, enabled=False):
-                parts = torch.autograd.grad(chunk_total, [chunk, *trained])
-            losses[rows], loss = chunk_losses, loss + chunk_total
-            for total, part in zip([gradients[0][rows], *gradients[1:]], parts, strict=True):
-                total += part
+                states = hidden[rows].detach().requires_grad_()
+                logits = head.logits(states)
+                chunk = Chunk(rows, logits, _LogProbs.apply(logits, targets[rows]), weights[rows])
+                with without_autocast(hidden):
+                    part = loss(chunk)
+                    logprobs[rows], total = chunk.logprobs.detach(), total + part.detach()
+                    del chunk, logits
+                    found = torch.autograd.grad(part, [states, *trained])
+            for gradient, addend in zip([gradients[0][rows], *gradients[1:]], found, strict=True):
+                gradient += addend
         ctx.save_for_backward(*gradients)
-        ctx.mark_non_differentiable(losses)
-        return loss, losses
+        ctx.mark_non_differentiable(logprobs)
+        return total, logprobs
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:

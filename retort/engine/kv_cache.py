@@ -1,121 +1,206 @@
-"""Keys and values for the answers being written, with the prefix that all their prompts share stored once."""
+"""Keys and values for the answers being written: in pages that are taken as needed, and the shared prefix once."""
 
+import heapq
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retort.engine.attention import Reach, Scoring, TreeAttention, in_fp32
+from retort.engine.attention import AttentionBackend, Inputs, MaskRule, to_device
 from retort.engine.packing import Tree
+from retort.engine.sampling import Request
+
+PAGE_TOKENS = 32
+GROWTH = 1.5
+
+
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_TOKENS)
 
 
 @dataclass
 class _Stored:
-    """One layer's keys or values."""
+    """One layer's keys, or its values."""
 
     shared: Tensor  # [heads, prefix, width]
-    own: Tensor  # [slots, heads, room, width]
+    pages: Tensor  # [pages, heads, PAGE_TOKENS, width]
 
 
 class KVCache:
-    """A Layout for two kinds of pass: one over new prompts, and one that adds a token to every answer.
+    """Keeps the table of each request's pages. A `Prefill` or a `DecodeStep` fills them."""
 
-    The answers fill the first slots. When one ends the last takes its slot, so nothing else is copied.
-    """
+    def __init__(self, shared: int, most_pages: int, device: torch.device) -> None:
+        """All prompts begin with the same `shared` tokens. Only a request that is alone may exceed `most_pages`."""
+        self.shared, self.most_pages, self.device = shared, most_pages, device
+        self.layers: list[tuple[_Stored, _Stored]] = []
+        self.tables: dict[Request, list[int]] = {}
+        self.capacity = 0
+        self._free: list[int] = []  # a heap, so that the pages in use stay near the start
 
-    GROWTH = 64
+    @property
+    def spare_pages(self) -> int:
+        return self.most_pages - self.capacity + len(self._free)
 
-    def __init__(self, slots: int, shared: int, device: torch.device) -> None:
-        self.slots, self.shared, self.device = slots, shared, device
-        self.lengths: list[int] = []  # of each answer with its prompt, beyond the shared prefix
-        self._layers: list[tuple[_Stored, _Stored]] = []
-        self._layer = 0
-        self._prompts: TreeAttention | None = None
-        self._places = self._ends = self._rows = torch.empty(0)
-        self._allowed: dict[Reach, Tensor] = {}
+    def own_tokens(self, request: Request) -> int:
+        return len(request.prompt) + len(request.ids) - self.shared
 
-    def begin_prompts(self, tree: Tree) -> int:
-        """Give each of these prompts a slot. Returns how many of the tree's first tokens need not be run again."""
-        own = [path[self.shared :] for path in tree.paths]
-        longest = max(map(len, own))
-        self._places = torch.from_numpy(np.stack([np.pad(path, (0, longest - len(path))) for path in own])).to(
-            self.device
+    def missing_pages(self, request: Request) -> int:
+        return pages_for(self.own_tokens(request)) - len(self.tables.get(request, ()))
+
+    def reserve(self, requests: Sequence[Request]) -> None:
+        """Gives each request pages for all its tokens."""
+        missing = [self.missing_pages(request) for request in requests]
+        if (needed := self.capacity + sum(missing) - len(self._free)) > self.capacity:
+            self._grow(max(needed, min(int(needed * GROWTH), self.most_pages)))
+        for request, count in zip(requests, missing, strict=True):
+            self.tables.setdefault(request, []).extend(heapq.heappop(self._free) for _ in range(count))
+
+    def release(self, request: Request) -> None:
+        for page in self.tables.pop(request):
+            heapq.heappush(self._free, page)
+
+    def compact(self) -> None:
+        """Moves the last pages into the gaps once those are a quarter, since a step reads every page up to the last."""
+        used = self.capacity - len(self._free)
+        if 3 * max(map(max, self.tables.values())) < 4 * used:
+            return
+        last = [page for page in chain(*self.tables.values()) if page >= used]
+        moves = dict(zip(last, (page for page in self._free if page < used), strict=True))
+        sources, destinations = (to_device(np.array(list(x)), self.device) for x in (moves, moves.values()))
+        for stored in chain(*self.layers):
+            stored.pages[destinations] = stored.pages[sources]
+        self.tables = {request: [moves.get(page, page) for page in table] for request, table in self.tables.items()}
+        self._free = list(range(used, self.capacity))
+
+    def _grow(self, capacity: int) -> None:
+        for stored in chain(*self.layers):
+            stored.pages = functional.pad(stored.pages, (0, 0, 0, 0, 0, 0, 0, capacity - self.capacity))
+        self._free += range(self.capacity, capacity)
+        self.capacity = capacity
+
+
+class Prefill(AttentionBackend):
+    """A pass over new prompts, which stores their keys and values."""
+
+    def __init__(self, cache: KVCache, requests: Sequence[Request], tree: Tree, backend: AttentionBackend) -> None:
+        cache.reserve(requests)
+        self.cache, self.backend, self._layer = cache, backend, 0
+        self.skipped = cache.shared if cache.layers else 0  # the tree's first tokens, which an earlier pass stored
+        own = [path[cache.shared :] for path in tree.paths]
+        pages = [np.repeat(cache.tables[r], PAGE_TOKENS)[: len(path)] for r, path in zip(requests, own, strict=True)]
+        offsets = [np.arange(len(path)) % PAGE_TOKENS for path in own]
+        self.tokens, self.pages, self.offsets = (
+            to_device(np.concatenate(x), cache.device) for x in (own, pages, offsets)
         )
-        self._prompts, self._layer = TreeAttention(tree, self.device), 0
-        self.lengths += map(len, own)
-        self._make_room()
-        return self.shared if self._layers else 0
 
-    def begin_step(self) -> Tensor:
-        """Make room for one more token per answer, and give those tokens' positions."""
-        self._prompts, self._layer, self._allowed = None, 0, {}
-        self._ends = torch.tensor(self.lengths, device=self.device)
-        self._rows = torch.arange(len(self.lengths), device=self.device)
-        self.lengths = [length + 1 for length in self.lengths]
-        self._make_room()
-        return self._ends + self.shared
-
-    def release(self, slot: int) -> None:
-        length = self.lengths.pop()
-        if slot < (last := len(self.lengths)):
-            self.lengths[slot] = length
-            for stored in (stored for layer in self._layers for stored in layer):
-                stored.own[slot, :, :length] = stored.own[last, :, :length]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring) -> Tensor:
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        if self._layer == len(self.cache.layers):
+            self.cache.layers.append((self._allocate(inputs.key), self._allocate(inputs.value)))
+        keys, values = self.cache.layers[self._layer]
         self._layer += 1
-        if self._prompts is not None:
-            return self._attend_prompts(self._prompts, query, key, value, reach, scoring)
-        keys, values = self._layers[self._layer - 1]
-        keys.own[self._rows, :, self._ends] = key[0].transpose(0, 1).float()
-        values.own[self._rows, :, self._ends] = value[0].transpose(0, 1)
-        own_keys, own_values = (stored.own[: len(self.lengths), :, : max(self.lengths)] for stored in (keys, values))
-
-        # b: answers, h: key heads, g: query heads per key head, k: keys, w: width
-        grouped = query[0].float().transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        with in_fp32(query):
-            products = torch.cat([torch.einsum("bhgw,hkw->bhgk", grouped, keys.shared), grouped @ own_keys.mT], -1)
-        weights = scoring.weights(products.flatten(1, 2).unsqueeze(2), self._visible(reach))
-        weights = weights.view_as(products).to(value.dtype)
-        output = torch.einsum("bhgk,hkw->bhgw", weights[..., : self.shared], values.shared)
-        output += weights[..., self.shared :] @ own_values
-        return output.flatten(1, 2)[None]
-
-    def _attend_prompts(
-        self, prompts: TreeAttention, query: Tensor, key: Tensor, value: Tensor, reach: Reach, scoring: Scoring
-    ) -> Tensor:
-        skipped = self.shared if self._layer <= len(self._layers) else 0
-        if self._layer > len(self._layers):
-            self._layers.append((self._allocate(key[0].float()), self._allocate(value[0])))
-        keys, values = self._layers[self._layer - 1]
-        if skipped:  # blank queries stand in for the prefix, and their output is dropped
-            query = functional.pad(query, (0, 0, skipped, 0))
-            key = torch.cat([keys.shared[None].to(key.dtype), key], 2)
-            value = torch.cat([values.shared[None], value], 2)
-        count, longest = self._places.shape
-        slots = slice(len(self.lengths) - count, len(self.lengths))
-        for stored, states in ((keys, key), (values, value)):
-            stored.own[slots, :, :longest] = states[0][:, self._places].transpose(0, 1)
-        return prompts.attend(query, key, value, reach, scoring)[:, skipped:]
+        if self.skipped:  # blank queries stand in for the prefix, and their output is dropped
+            inputs = inputs._replace(
+                query=functional.pad(inputs.query, (0, 0, 0, 0, self.skipped, 0)),
+                key=torch.cat([keys.shared.transpose(0, 1), inputs.key]),
+                value=torch.cat([values.shared.transpose(0, 1), inputs.value]),
+            )
+        keys.pages[self.pages, :, self.offsets] = inputs.key[self.tokens]
+        values.pages[self.pages, :, self.offsets] = inputs.value[self.tokens]
+        output = self.backend.forward(inputs)[0]
+        return output[self.skipped :].clone() if self.skipped else output, None  # compiled code wants it aligned
 
     def _allocate(self, states: Tensor) -> _Stored:
-        heads, _, width = states.shape
-        return _Stored(
-            states[:, : self.shared].clone(),
-            states.new_zeros(self.slots, heads, max(self.lengths) + self.GROWTH, width),
+        shared = states[: self.cache.shared].transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        return _Stored(shared, states.new_zeros(self.cache.capacity, states.shape[1], PAGE_TOKENS, states.shape[2]))
+
+
+class DecodeStep(AttentionBackend):
+    """A pass over each request's last token.
+
+    Every page is multiplied with its owner's query where it lies, so no key is copied and no answer is padded to the
+    longest. The softmax then runs over each owner's pages and the shared prefix.
+    """
+
+    def __init__(self, cache: KVCache, requests: Sequence[Request]) -> None:
+        cache.reserve(requests)
+        cache.compact()
+        self.cache, self._layer = cache, 0
+        self._masks: dict[MaskRule, tuple[Tensor, Tensor]] = {}
+        tables = [cache.tables[request] for request in requests]
+        counts, pages = np.array([len(table) for table in tables]), np.fromiter(chain(*tables), np.int64)
+        firsts, last = counts.cumsum() - counts, np.array([cache.own_tokens(request) - 1 for request in requests])
+        owners, ranks = np.zeros((2, pages.max() + 1), np.int64)  # a free page gets a result that nothing reads
+        owners[pages], ranks[pages] = (
+            np.repeat(np.arange(len(tables)), counts),
+            np.arange(len(pages)) - firsts.repeat(counts),
         )
+        table = pages[
+            firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+        ]  # padded with its last
+        self.pages, self.firsts, self.table, self.owners, self.starts, self.offsets, self.positions = (
+            to_device(x, cache.device)
+            for x in (
+                pages,
+                firsts,
+                table,
+                owners,
+                cache.shared + ranks * PAGE_TOKENS,
+                last % PAGE_TOKENS,
+                last + cache.shared,
+            )
+        )
+        self.last_pages = self.table[:, -1]
 
-    def _make_room(self) -> None:
-        needed = max(self.lengths)
-        for stored in (stored for layer in self._layers for stored in layer):
-            if (room := stored.own.shape[2]) < needed:
-                stored.own = functional.pad(stored.own, (0, 0, 0, needed - room + self.GROWTH))
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        keys, values = self.cache.layers[self._layer]
+        self._layer += 1
+        keys.pages[self.last_pages, :, self.offsets] = inputs.key
+        values.pages[self.last_pages, :, self.offsets] = inputs.value
+        (count, heads, _), used, modifier = inputs.key.shape, len(self.owners), inputs.modifier
+        hidden_own, hidden_shared = self._hidden(inputs.rule)
+        query = inputs.query.unflatten(1, (heads, -1))  # [requests, key heads, query heads of each, width]
 
-    def _visible(self, reach: Reach) -> Tensor:
-        if reach not in self._allowed:
-            now = (self._ends + self.shared)[:, None]
-            positions = torch.arange(self.shared + max(self.lengths), device=self.device)[None]
-            self._allowed[reach] = ((positions <= now) & reach.allows(now, positions))[:, None, None]
-        return self._allowed[reach]
+        own = modifier.scores(_products(query[self.owners], keys.pages[:used])).masked_fill_(hidden_own, -torch.inf)
+        # These scores have a row for each request already: the shared prefix's, and any sinks.
+        rest = own.new_empty(*query.shape[:3], 0)
+        if self.cache.shared:
+            products = _products(query.transpose(0, 1).flatten(1, 2), keys.shared).unflatten(1, (count, -1))
+            rest = modifier.scores(products.transpose(0, 1)).masked_fill_(hidden_shared, -torch.inf)
+        if modifier.sinks is not None:
+            rest = torch.cat([rest, modifier.sinks.float().view(heads, -1, 1).expand(count, -1, -1, -1)], 3)
+
+        peak = torch.cat([own.amax(3)[self.table].permute(0, 2, 3, 1), rest], 3).amax(3, keepdim=True)
+        own, rest = own.sub_(peak[self.owners]).exp_(), rest.sub_(peak).exp_()
+        total = self._sum_by_owner(own.sum(3, keepdim=True)) + rest.sum(3, keepdim=True)
+        output = self._sum_by_owner(own.div_(total[self.owners]).to(query.dtype) @ values.pages[:used])
+        if self.cache.shared:
+            weights = rest.div_(total)[..., : self.cache.shared].to(query.dtype)
+            output += torch.einsum("bhgk,hkw->bhgw", weights, values.shared)
+        return output.flatten(1, 2), None
+
+    def _sum_by_owner(self, by_page: Tensor) -> Tensor:
+        summed = functional.embedding_bag(self.pages, by_page.flatten(1), self.firsts, mode="sum")
+        return summed.unflatten(1, by_page.shape[1:])
+
+    def _hidden(self, rule: MaskRule) -> tuple[Tensor, Tensor]:
+        """Says which keys of each page, and of the shared prefix, the queries can't see."""
+        if rule not in self._masks:
+            now, device = self.positions[:, None], self.cache.device
+            in_pages = self.starts[:, None] + torch.arange(PAGE_TOKENS, device=device)
+            own = (in_pages <= now[self.owners]) & rule.allows(now[self.owners], in_pages)
+            shared = rule.allows(now, torch.arange(self.cache.shared, device=device)[None])
+            self._masks[rule] = ~own[:, None, None], ~shared[:, None, None]
+        return self._masks[rule]
+
+
+def _products(query: Tensor, key: Tensor) -> Tensor:
+    """Returns query-key products in fp32, since some models' are in the thousands."""
+    if query.is_cpu or query.dtype == torch.float32:  # only CUDA gives fp32 results from 16-bit inputs
+        return query.float() @ key.float().mT
+    products = torch.bmm(query.flatten(0, -3), key.flatten(0, -3).mT, out_dtype=torch.float32)
+    return products.unflatten(0, query.shape[:-2])

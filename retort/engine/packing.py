@@ -44,6 +44,11 @@ class Tree:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def adding_paths(self) -> list[Indices]:
+        """Returns the paths that add tokens to the row. The others lie within the path before them."""
+        ends = np.maximum.accumulate([-1, *(path[-1] for path in self.paths)])
+        return [path for path, end in zip(self.paths, ends, strict=False) if path[-1] > end]
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -145,6 +150,11 @@ def in_order(sequences: Sequence[Ids]) -> tuple[list[int], list[int]]:
 def shared_lengths(sequences: Sequence[Ids]) -> list[int]:
     """How many leading tokens each sequence has in common with the one before."""
     return [common_prefix(before, sequence) for before, sequence in pairwise([np.empty(0, np.int32), *sequences])]
+
+
+def distinct_tokens(sequences: Sequence[Ids]) -> int:
+    """Returns the size of the sequences' prefix tree."""
+    return sum(map(len, sequences)) - sum(in_order(sequences)[1])
 
 
 def shared_by_all(sequences: Sequence[Ids]) -> int:

@@ -12,11 +12,10 @@ from retort import llama_cpp
 from retort.compose import compose
 from retort.device import Device
 from retort.engine import head
-from retort.engine.engine import Runner
 from retort.files import read_json
-from retort.step import Step
+from retort.step import Step, loss_with
 from retort.teacher import find_teacher
-from tests import tiny
+from tests import engines, tiny
 from tests.chat_server import asked
 from tests.distill.conftest import rows_of
 from train import pipeline
@@ -127,13 +126,10 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
     ]
     step = Step([base.encoder.encode(rows[at]) for at in (2, 0, 1)], [2, 0, 1], 0, [rows[at] for at in (2, 0, 1)])
 
-    runner, teacher = Runner(student, device, fast=fast, autocast=False), find_teacher(config, device)
+    engine, teacher = engines.engine(student, fast=fast, pack_tokens=pack_tokens), find_teacher(config, device)
     with term_maker(teacher, rows, config)() as term:
-        term.begin(step, runner, pack_tokens)
-        total = sum(
-            runner.cross_entropy(pack, [term.for_pack(pack)])[0] for pack in runner.share(step.sequences, pack_tokens)
-        )
-        (total / step.weight).backward()
+        term.begin(step, engine)
+        total = engines.mean_loss(engine, step.sequences, loss_with([term]))
     gradients = tiny.take_gradients(student)
 
     plain, divergences = transformers.AutoModelForCausalLM.from_pretrained("teacher"), []
@@ -149,9 +145,7 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
     divergence = torch.cat(divergences).mean()
     expected = tiny.stock_loss(student, step.sequences) + 0.7 * divergence
     expected.backward()
-    assert (total.item() / step.weight, term.figures()["kl"]) == pytest.approx(
-        (expected.item(), divergence.item()), rel=1e-5
-    )
+    assert (total, term.figures()["kl"]) == pytest.approx((expected.item(), divergence.item()), rel=1e-5)
     torch.testing.assert_close(gradients, tiny.take_gradients(student), atol=1e-5, rtol=1e-4)
 
 

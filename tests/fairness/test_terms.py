@@ -10,11 +10,9 @@ from fairness.group_term import FOLDS, GroupTerm
 from fairness.paired_term import PairedTerm
 from fairness.twins import Swapper
 from fairness.words import load_words
-from retort.device import Device
 from retort.engine import head
-from retort.engine.engine import Runner
-from retort.step import Step
-from tests import tiny
+from retort.step import Step, loss_with
+from tests import engines, tiny
 
 SWAPPER = Swapper(load_words(None), "no_swap")
 NAMED = [
@@ -39,10 +37,9 @@ def step_of(rows, base, replayed=()):
 
 def trained(model, term, step, fast=True, pack_tokens=10_000):
     """The term's value, and the gradient of the whole loss."""
-    runner = Runner(model, Device("cpu", "fp32"), fast=fast, autocast=False)
-    step = term.begin(step, runner, pack_tokens)
-    for pack in runner.share(step.sequences, pack_tokens):
-        (runner.cross_entropy(pack, [term.for_pack(pack)])[0] / step.weight).backward()
+    engine = engines.engine(model, fast=fast, pack_tokens=pack_tokens)
+    step = term.begin(step, engine)
+    engine.forward_backward(step.sequences, loss_with([term]), lambda total: (total / step.weight).backward())
     return term.figures()["fairness"], tiny.take_gradients(model)
 
 
@@ -106,15 +103,12 @@ def test_the_group_term_equals_a_plain_reference(weight, within_label, fast, pac
 def test_sampling_noise_does_not_bias_the_gap(size, base):
     model, chance = tiny.model(initializer_range=0.5, num_hidden_layers=1), np.random.default_rng(0)
     rows = [tiny.chat("a" * at, "b" * (at + 1)) for at in range(1, 5)]
-    runner, encoded = (
-        Runner(model, Device("cpu", "fp32"), fast=True, autocast=False),
-        list(map(base.encoder.encode, rows)),
-    )
+    engine, encoded = engines.engine(model), list(map(base.encoder.encode, rows))
     predictions = torch.stack([answer_logits(model, base, row)[1][:-1].softmax(-1).mean(0) for row in rows]).detach()
     term, estimates, naive = GroupTerm([("", group) for group in "a" * size + "b" * size], 1), [], []
     for _ in range(300):
         drawn = chance.integers(0, 4, 2 * size)  # both groups from the same rows, so the true gap is zero
-        term.begin(Step([encoded[at] for at in drawn], list(range(2 * size)), 0), runner, 10_000)
+        term.begin(Step([encoded[at] for at in drawn], list(range(2 * size)), 0), engine)
         estimates.append(term.figures()["fairness"])
         naive.append((predictions[drawn[:size]].mean(0) - predictions[drawn[size:]].mean(0)).square().sum().item())
     assert abs(np.mean(estimates)) < 0.2 * np.mean(naive)

@@ -14,12 +14,13 @@ from retort.config import MethodConfig, ModelConfig
 from retort.device import Device
 from retort.encoding import TokenSequence
 from retort.engine import head
-from retort.engine.engine import Runner
+from retort.engine.fast import FastEngine, Speedup
 from retort.footprint import Footprint
-from retort.memory import GIB, Lengths, MemoryPlan, plan_memory, recompute_layers
+from retort.memory import GIB, Lengths, MemoryPlan, plan_memory
 from tests import tiny
 from tests.runs import at_step, metrics, weights
 from train.__main__ import main
+from train.autotune import training_engine
 from train.methods import count_parameters, load_for_training
 
 LLAMA_70B = {
@@ -62,15 +63,16 @@ def most_allocated(device, work):
         ("llama", {"dropout": 0.1}, 3, 0),
         ("llama", {"name": "full"}, 0, 0),
         ("qwen3", {}, 0, 0),
+        # A graph that kept unpacked weights for the backward pass would be far off.
+        pytest.param("llama", {"name": "qlora", "compiled": True}, 0, 0, marks=pytest.mark.compiler),
     ],
 )
 def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, recomputed, shared, device, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, device.kind, 2**17)
     shape = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 6, "head_dim": 32}
-    base, method = (
-        BaseModel.resolve(ModelConfig(name=str(tiny.save(Path("model"), kind, **shape)))),
-        MethodConfig(rank=4, **options),
-    )
+    base = BaseModel.resolve(ModelConfig(name=str(tiny.save(Path("model"), kind, **shape))))
+    compiled = (options := dict(options)).pop("compiled", False)
+    method = MethodConfig(rank=4, **options)
     chance = np.random.default_rng(0)
     rows = [
         np.r_[np.ones(shared), at + 2, chance.integers(0, 500, 30 if shared else 255)]
@@ -78,23 +80,33 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, r
     ]
     sequences = [TokenSequence(row.astype(np.int32), (np.arange(len(row)) > shared).astype(np.float32)) for row in rows]
     model = load_for_training(base, method, device, seed=0).train()
-    recompute_layers(model, recomputed)
-    runner = Runner(model, device, fast=True, autocast=True)
-    (pack,) = runner.share(sequences, 10_000)
+    engine = training_engine(model, device, fast=True, compiled=compiled, pack_tokens=10_000)
+    engine.recomputed_layers = recomputed
+    engine.drop(Speedup.UNPACKED_WEIGHTS)
+    (pack,) = engine.packs(sequences)
 
     def two_updates():
         optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
         for _ in range(2):
-            with runner.on_path():
-                runner.cross_entropy(pack)[0].backward()
+            engine.forward_backward(sequences, head.cross_entropy)
             optimizer.step()
 
-    runner.states(pack).sum().item()  # a GPU's first product takes a workspace
+    with engine.alone():  # compiling takes memory, and a GPU's first product takes a workspace
+        engine.forward_backward(sequences, head.cross_entropy)
     held = sum(parameter.nbytes for parameter in model.parameters())
-    footprint = Footprint.of(base.skeleton(), method, count_parameters(base, method)[0], device)
-    assert footprint.peak(len(pack.tree), recomputed, shared) == pytest.approx(
+    footprint = Footprint.of(base.skeleton(), method, count_parameters(base, method)[0], device, compiled=compiled)
+    assert footprint.peak(len(pack.tree), recomputed, sum(map(len, pack.tree.paths))) == pytest.approx(
         held + most_allocated(device, two_updates), rel=0.1
     )
+
+
+def test_four_bit_weights_are_kept_unpacked_only_in_spare_memory():
+    base, lengths = BaseModel.resolve(ModelConfig(name=weightless("7b"))), Lengths(2048)
+    footprint = Footprint.of(base.skeleton(), MethodConfig(name="qlora"), 40_000_000, Device("cuda", "bf16"))
+    roomy, tight = (plan_memory(footprint, lengths, gib * GIB) for gib in (70, 24))
+    assert (roomy, tight) == (MemoryPlan(4096, 0, unpacked=True), MemoryPlan(4096, 0, unpacked=False))
+    assert roomy.peak(footprint, lengths) - tight.peak(footprint, lengths) == 2 * 32 * 4096 * (4 * 4096 + 3 * 11008)
+    assert roomy.smaller(lengths, 32) == tight
 
 
 def test_less_memory_first_shrinks_packs_and_then_recomputes_layers():
@@ -102,7 +114,7 @@ def test_less_memory_first_shrinks_packs_and_then_recomputes_layers():
     footprint = Footprint.of(base.skeleton(), MethodConfig(), 40_000_000, device)
 
     def plan(gib, pack_tokens="auto"):
-        found = plan_memory(footprint, Lengths(2048), gib * GIB, device, 4096, pack_tokens)
+        found = plan_memory(footprint, Lengths(2048), gib * GIB, pack_tokens)
         assert found.peak(footprint, Lengths(2048)) <= gib * GIB or found.recomputed_layers == 32
         return found
 
@@ -140,16 +152,16 @@ def test_a_dry_run_plans_for_a_gpu_of_any_size_and_its_advice_holds(shape, setti
 
 
 def exhausting(monkeypatch, is_too_much):
-    original = Runner.cross_entropy
+    original = FastEngine._loss
 
-    def cross_entropy(self, pack, *terms):
-        found = original(self, pack, *terms)
-        if torch.is_grad_enabled() and is_too_much(self, pack):
+    def loss(self, pack, *rest):
+        found = original(self, pack, *rest)
+        if is_too_much(self, pack):
             found[0].backward()  # gradients that the second try must not keep
             raise torch.OutOfMemoryError
         return found
 
-    monkeypatch.setattr(Runner, "cross_entropy", cross_entropy)
+    monkeypatch.setattr(FastEngine, "_loss", loss)
 
 
 def test_running_out_of_memory_halves_the_pack_repeats_the_step_and_is_remembered(train, monkeypatch, capsys):
@@ -169,8 +181,8 @@ def test_running_out_of_memory_halves_the_pack_repeats_the_step_and_is_remembere
 
 def test_the_fullest_pack_is_tried_before_the_first_step(train, monkeypatch, capsys):
     exhausting(
-        monkeypatch, lambda runner, _: not all(layer.gradient_checkpointing for layer in runner.causal_lm.model.layers)
-    )
+        monkeypatch, lambda engine, pack: engine.recomputed_layers < 2 and not pack.tree.ids[0]
+    )  # the trial step's
     at_step(monkeypatch, 1, lambda _: print("the first step"))
     train("train.memory_gib=1")
     before, _, after = capsys.readouterr().out.partition("the first step")

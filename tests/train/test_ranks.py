@@ -1,20 +1,32 @@
 """Two CPU ranks against one. Starting a rank takes seconds, so one pair of them runs all of JOBS."""
 
+import copy
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
+from itertools import product
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from retort import team
+from retort.console import console
+from retort.engine.check import checked
+from retort.engine.fast import Speedup
+from retort.engine.sampling import Request
+from retort.engine.tile_attention import TileAttention
+from retort.errors import RunError
 from retort.files import read_json, read_jsonl
-from tests import tiny
+from tests import engines, tiny
 from tests.runs import at_step, busy_job, metrics, steps_taken, wait_for, weights
 from train.__main__ import main
+from train.parallel import spread
 
 GROUP = ["fairness=group", "data.group=sex", "fairness.weight=50"]
 PLAIN = ["fairness=none", "replay.path=[]"]
@@ -37,6 +49,29 @@ def alone(arguments):
     return [argument for argument in arguments if argument != SHARDED]
 
 
+def ask_engines():
+    """Every rank runs this. Between them they must give one model's answers, however it is spread."""
+    ranks, model = team.current(), tiny.model()
+    requests = [Request(at, sequence.ids, 2 + at) for at, sequence in enumerate(engines.SEQUENCES[:5])]
+    expected = {request.index: request.ids for request in engines.engine(model).sample(copy.deepcopy(requests))}
+    for shard, fast in product([False, True], repeat=2):
+        engine = engines.engine(model := tiny.model(), fast=fast)
+        engine.team, engine.entry = ranks, spread(model, engines.CPU, ranks, shard)
+        own = {request.index: request.ids for request in engine.sample(copy.deepcopy(requests))}
+        first, second = ranks.each(own.copy)
+        assert (len(first), len(second), first | second) == (3, 2, expected)
+
+
+def fail_a_sharded_backward_pass():
+    """Every rank runs this. The speed-up is dropped, or on an older torch the run stops."""
+    ranks, engine = team.current(), engines.engine(model := engines.adapted("llama"))
+    engine.team, engine.entry = ranks, spread(model, engines.CPU, ranks, shard=True)
+    ending = nullcontext() if hasattr(engine.entry, "reset_iter_state") else pytest.raises(RunError, match="fast_path")
+    with pytest.MonkeyPatch.context() as patch, ending, console.capture():
+        patch.setattr(TileAttention, "backward", lambda *_: 1 / 0)
+        assert checked(engine, engines.EXAMPLES).speedups == set(engines.USUAL) - {Speedup.ATTENTION_KERNEL}
+
+
 def run_on_two_ranks(commands):
     """Runs in a process of its own. A command may end with the step at which to signal it."""
     from retort import cli, launch
@@ -44,6 +79,10 @@ def run_on_two_ranks(commands):
     from train.pipeline import Job
 
     def run_all():
+        cli.quiet_libraries()
+        for check in (ask_engines, fail_a_sharded_backward_pass):
+            with team.current().leading(check):
+                check()
         for *arguments, stop_at in commands:
             with pytest.MonkeyPatch.context() as patch:
                 at_step(patch, stop_at, lambda _: psutil.Process().children()[0].send_signal(signal.SIGUSR1))
@@ -93,7 +132,8 @@ def test_two_ranks_train_and_gate_as_one_does(ran, monkeypatch):
     folder, job, codes, done = ran
     monkeypatch.chdir(folder)
     assert codes == dict.fromkeys(codes, 0) | {"diverges": 1, "stops": 75}, done.stderr
-    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the stock")) == (6, 0)
+    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the reference")) == (6, 0)
+    assert "Going on without" not in done.stdout
     assert len(done.stderr.splitlines()) == 2  # each of the two endings, once
     for name, changes in JOBS.items():
         one, two = Path("one", name), Path("two", name)
@@ -131,6 +171,16 @@ def test_under_torchrun_a_signal_saves_and_one_rank_speaks(model_folder):
         assert torchrun.communicate()[0].count("2 ranks") == 1
     assert read_json(Path("run/status.json"))["exit_code"] == 75
     assert Path(f"run/checkpoints/step-{steps_taken('run')}").is_dir()
+
+
+def test_the_plan_says_when_the_batch_is_too_small_for_the_ranks_and_its_advice_holds(train, capsys):
+    train("dry_run=true", "devices=8", "train.batch_size=4")
+    (size,) = re.findall(r"A batch of 4 leaves 4 of 8 ranks idle. (train.batch_size=\d+)", capsys.readouterr().out)
+    train("dry_run=true", "devices=8", "train.batch_size=8")
+    assert "gives each of 8 ranks only about" in capsys.readouterr().out
+    for enough in (["devices=8", size], ["train.batch_size=1"]):
+        train("dry_run=true", *enough)
+        assert "A batch of" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("setting", "variable"), [(SHARDED, "UNUSED"), ("seed=0", "ACCELERATE_USE_FSDP")])

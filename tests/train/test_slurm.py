@@ -22,7 +22,7 @@ def test_a_job_on_two_nodes_outlives_its_time_limit_and_preemption_and_ends_with
         cluster.run("scancel", "--batch", "--signal=USR1", id)  # as Slurm warns of the time limit
         wait_for(lambda: "Resuming after" in log.read_text())
         cluster.run("scancel", "--signal=STOP", id)  # so that it can't finish first; preemption wakes it
-        cluster.submit("-N2", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+        cluster.submit("-N2", "--partition=urgent", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true")
         ended = cluster.ended(id)
         assert (ended["JobState"], ended["ExitCode"], ended["Restarts"]) == ("COMPLETED", "0:0", "2")
 
@@ -37,3 +37,19 @@ def test_a_job_on_two_nodes_outlives_its_time_limit_and_preemption_and_ends_with
     assert main([*job, "out=unbroken"]) == 0
     assert [row["step"] for row in metrics(run)] == list(range(1, STEPS + 1))
     torch.testing.assert_close(weights(run / "model"), weights(Path("unbroken/model")), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cpus", "gib"),
+    [([], 4, 32), (["--gres=gpu:2"], 8, 64), (["--cpus-per-gpu=6", "--mem-per-gpu=10G"], 6, 10)],
+)
+def test_the_request_grows_with_the_gpus_and_sbatchs_options_override_it(options, cpus, gib, tmp_path):
+    python = tmp_path / "python"  # in the task's place, it shows what the job and its step were given
+    python.write_text("#!/bin/sh\nscontrol -d show job $SLURM_JOB_ID; scontrol show step $SLURM_JOB_ID.0\n")
+    python.chmod(0o755)
+    with slurm.cluster() as cluster:
+        cluster.environment["PATH"] = f"{tmp_path}:{cluster.environment['PATH']}"
+        assert cluster.ended(cluster.submit("--output=job.log", *options, SCRIPT))["JobState"] == "COMPLETED"
+    said = Path("job.log").read_text()
+    assert f" Mem={gib * 1024} GRES=" in said
+    assert f"Nodes=1 CPUs={cpus} Tasks=1" in said

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.config import MethodConfig, ModelConfig, TrainConfig
-from retort.engine.engine import Runner
+from retort.engine.engine import Engine
 from retort.errors import InputError
 from retort.files import read_json
 from tests import tiny
@@ -37,6 +38,16 @@ def test_a_run_takes_the_steps_of_a_plain_training_loop(setting, train, base, mo
     assert [row["examples"] for row in metrics(run)] == [20] * 5 + [8]
 
 
+@pytest.mark.parametrize("own", [None, "max_split_size_mb:64"])
+def test_a_command_asks_for_expandable_segments_and_a_lasting_compiler_cache(own, train, monkeypatch, tmp_path):
+    unset = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "TORCHINDUCTOR_CACHE_DIR"}
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    monkeypatch.setattr(os, "environ", environment | ({"PYTORCH_ALLOC_CONF": own} if own else {}))
+    train("dry_run=true")
+    assert os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == (None if own else "expandable_segments:True")
+    assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(tmp_path / ".cache")
+
+
 def test_each_epoch_holds_every_example_once_in_an_order_of_its_own():
     steps = Steps(list(range(10)), TrainConfig(learning_rate=1, batch_size=4, epochs=2), seed=0)
     backwards = [steps[index].examples for index in reversed(range(len(steps)))]
@@ -59,7 +70,7 @@ def test_trained_weights_stay_in_fp32_under_bf16(method, train):
 def test_every_method_learns_on_cuda_by_the_fast_path(method, precision, train, capsys):
     run = train(f"method={method}", "device=cuda", f"model.precision={precision}", "train.max_steps=30")
     assert {tensor.dtype for tensor in weights(run / "model").values()} == {torch.float32}
-    assert "Taking the stock" not in capsys.readouterr().out
+    assert not re.search("Taking the reference|Going on without", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "mixtral", "qwen3_moe", "bloom"])
@@ -95,15 +106,15 @@ def test_running_out_of_memory_keeps_the_checkpoint_and_logs_no_step_twice(train
 
 
 def test_early_stopping_keeps_the_best_checkpoint(train, monkeypatch):
-    original, offsets = Runner.token_losses, iter([0, -0.3, -0.6, -0.2, -0.1])
+    original, offsets = Engine.logprobs, iter([0, -0.3, -0.6, -0.2, -0.1])
 
     def rising(self, *arguments):
         offset = next(offsets, None)
         return (
-            (index, loss if offset is None else 0 * loss + 6 + offset) for index, loss in original(self, *arguments)
+            (index, loss if offset is None else 0 * loss - 6 - offset) for index, loss in original(self, *arguments)
         )
 
-    monkeypatch.setattr(Runner, "token_losses", rising)
+    monkeypatch.setattr(Engine, "logprobs", rising)
     run = train("train.max_steps=50", "train.validate_every=3", "train.patience=2")
     assert len(metrics(run)) == 12
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-12", "step-6"]
