@@ -65,7 +65,7 @@ def continuous(model: PreTrainedModel, batch_tokens: int, prompts: Sequence[list
     settings.max_new_tokens = limit
     # On a CPU it would else fill most of the machine's memory with its cache, and take long to.
     pages = sum((len(prompt) + limit) // 32 + 2 for prompt in prompts)
-    sizes = {"page_size": 32, "num_blocks": 2 * pages} if model.device.type == "cpu" else {}
+    sizes = {"block_size": 32, "num_blocks": 2 * pages} if model.device.type == "cpu" else {}
     batching = ContinuousBatchingConfig(max_batch_tokens=batch_tokens, **sizes)
     found = model.generate_batch(list(prompts), settings, batching, progress_bar=False)
     by_prompt = {tuple(output.prompt_ids): output.generated_tokens for output in found.values()}

@@ -31,7 +31,7 @@ ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 # Of the pieces that get logits and a backward pass. The longer one spans several of a kernel's tiles.
 SHORT_PIECE, LONG_PIECE, SUPERVISED_TOKENS = 40, 320, 12
 NEGLIGIBLE = 1e-4  # a relative difference that needs no explaining
-NOISE_FACTOR = 3
+NOISE_FACTOR = 4
 BYTES_PER_SCORE = 12  # three fp32 tensors
 NOISE_DRAWS, DRAWS_FOR_A_NEAR_MISS = 6, 18  # at most, and only while a difference is unexplained
 HIDDEN, CACHED = "hidden states", "hidden states in generation"

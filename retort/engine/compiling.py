@@ -19,6 +19,10 @@ COMPILE_SECONDS = 60
 HOST_SECONDS_SAVED = {"training": 1.5e-3, "decoding": 0.3e-3}  # in each layer of each pass
 DEVICE_SHARE_SAVED, OPERATIONS_PER_SECOND = 0.15, 5e14
 MOST_GRAPHS = 64  # in a process, for all its models; a model in training takes up to five
+OPTIONS: dict[str, Any] = {
+    "emulate_precision_casts": True,  # round where the model's own code does, as it will when it is served
+    "size_asserts": False,  # they add to the host's time for every call
+}
 
 
 def should_compile(setting: bool | Literal["auto"], device: Device, seconds_saved: float) -> bool:
@@ -51,7 +55,7 @@ def compiler_settings() -> Iterator[None]:
 def compiled_layers(layers: Sequence[nn.Module]) -> Overrides:
     if not layers:
         raise NotImplementedError("this model has no decoder layers of transformers' usual kind")
-    compiled = torch.compile(_forward, dynamic=True, options={"size_asserts": False})
+    compiled = torch.compile(_forward, dynamic=True, options=OPTIONS)
     overrides: Overrides = {
         (parent, name): _Uncompiled(module)
         for layer in layers

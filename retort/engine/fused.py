@@ -106,7 +106,7 @@ def _norm(module: Any, x: Tensor) -> Tensor:
 
 def _lora(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
     x = x.to(dtype)
-    if layer.training and (rate := _dropout(layer)):
+    if (rate := _dropout(layer)) and layer.lora_dropout["default"].training:
         return _adapted(layer, None, x, functional.dropout(x, rate))
     return _adapted(layer, None, x, None)
 

@@ -79,14 +79,13 @@ def run_on_two_ranks(commands):
     from train.pipeline import Job
 
     def run_all():
-        cli.quiet_libraries()
-        for check in (ask_engines, fail_a_sharded_backward_pass):
-            with team.current().leading(check):
-                check()
         for *arguments, stop_at in commands:
             with pytest.MonkeyPatch.context() as patch:
                 at_step(patch, stop_at, lambda _: psutil.Process().children()[0].send_signal(signal.SIGUSR1))
                 codes.append(cli.exit_code_of(lambda arguments=arguments: Job.of(compose(arguments)).run()))
+        for check in (ask_engines, fail_a_sharded_backward_pass):
+            with team.current().leading(check):
+                check()
 
     codes = []
     launch.on_all_devices(compose([*commands[0][:-1], "devices=2"]), run_all)

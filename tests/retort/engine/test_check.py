@@ -38,11 +38,12 @@ def test_a_model_with_soft_capping_is_loaded_with_it(tmp_path):
     assert checked(loaded, EXAMPLES) is loaded
 
 
-def test_the_check_leaves_no_trace():
-    starting = as_training_starts("gpt2", "bf16", dropout=0.2)
-    model, random_state = starting.model.train(), torch.get_rng_state()
+@PRECISIONS
+def test_dropout_is_no_fault_and_the_check_leaves_no_trace(precision):
+    model = with_adapters(tiny.model(attention_dropout=0.2), MethodConfig(rank=4, dropout=0.2)).train()
+    starting, random_state = engine(model, Device("cpu", precision)), torch.get_rng_state()
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
-    assert checked(starting, EXAMPLES) is starting
+    assert checked(starting, EXAMPLES).speedups == set(USUAL)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert all(module.training for module in model.modules())
