@@ -1,6 +1,7 @@
 """Keeping a run within its memory: plan, try the fullest Pack before the first Step, and shrink if it runs out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,6 +45,8 @@ class MemoryAutotuner:
         self._adopt_smallest(plan_memory(footprint, lengths, free, config.pack_tokens))
         if isinstance(engine, FastEngine):
             self.engine = self.within_memory(lambda: checked(engine, probes))
+        kept = self.engine.speedups if isinstance(self.engine, FastEngine) else frozenset()
+        self.plan = replace(self.plan, unpacked=Speedup.UNPACKED_WEIGHTS in kept)
         # A CPU doesn't report running out, a sharded model's ranks can't retry apart, and the reference has no Packs.
         if (
             (device.kind == "cuda" or config.memory_gib)

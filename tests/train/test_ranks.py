@@ -152,6 +152,18 @@ def test_two_ranks_train_and_gate_as_one_does(ran, monkeypatch):
     assert_alike(Path("stops"), Path("one/sharded tied"))
 
 
+@pytest.mark.slow
+@pytest.mark.compiler
+@pytest.mark.parametrize("name", ["paired", "sharded full", "sharded qlora"])
+def test_two_ranks_with_compiled_layers_train_as_one_does_without(name, model_folder):
+    job = [*busy_job(model_folder, "."), "train.max_steps=4", *JOBS[name]]
+    command = [sys.executable, "-m", "train", *job, "devices=2", "train.compile=true", "out=two"]
+    said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert ("Fast path, compiled" in said, "Going on without" in said) == (True, False)
+    assert main([*alone(job), "out=one"]) == 0
+    assert_alike(Path("two"), Path("one"))
+
+
 def test_under_torchrun_a_signal_saves_and_one_rank_speaks(model_folder):
     job = [*busy_job(model_folder, "."), "train.max_steps=5000", "out=run"]
     launcher = [

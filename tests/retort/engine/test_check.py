@@ -7,9 +7,10 @@ from retort.config import MethodConfig, ModelConfig
 from retort.device import Device
 from retort.encoding import Encoded, TokenSequence
 from retort.engine import attention, fast, fused, kv_cache, tile_attention
-from retort.engine.check import SUPERVISED_TOKENS, checked
+from retort.engine.check import checked
 from retort.engine.engine import ReferenceEngine
 from retort.engine.fast import Speedup
+from retort.engine.probes import SUPERVISED_TOKENS
 from tests import tiny
 from tests.engines import COMPILED, EXAMPLES, SEQUENCES, USUAL, engine, mean_loss
 from train.methods import load_for_training, with_adapters
