@@ -32,6 +32,8 @@ def training_engine(model: Any, device: Device, *, fast: bool, compiled: bool, *
 class MemoryAutotuner:
     """Holds the engine and its memory plan. Every rank ends with the smallest plan that any of them needs."""
 
+    plan: MemoryPlan
+
     def __init__(
         self, engine: Engine, footprint: Footprint, lengths: Lengths, config: TrainConfig, probes: Sequence[Encoded]
     ) -> None:
