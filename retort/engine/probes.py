@@ -106,7 +106,7 @@ def _trained(engine: Engine) -> list[nn.Parameter]:
 
 def local_shard(tensor: Any) -> Tensor:
     """Returns this rank's shard of a sharded tensor, or else the tensor."""
-    return tensor.tolocal_shard() if hasattr(tensor, "to_local") else tensor
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _with_dropout(model: nn.Module) -> list[nn.Module]:
