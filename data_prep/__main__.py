@@ -17,7 +17,7 @@ def _job(config: Config) -> Exit:
     from retort.device import Device
     from retort.run_folder import RunFolder
 
-    base = BaseModel.resolve(config.model)
+    base = BaseModel.to_train(config.model)
     distillation = Distillation.of(config, base, Device.choose())
     folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
     data = prepare(config, base, folder.data)

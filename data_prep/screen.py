@@ -15,9 +15,10 @@ from data_prep.records import BadRow, Record, as_text, cell
 from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
 from retort.config import DataConfig
-from retort.encoding import Encoded, TemplateMismatch
+from retort.encoding import Encoded
 from retort.example import Example, is_trained
 from retort.files import read_users_text
+from retort.rendering import TemplateMismatch
 
 LONG_CHAT = 16  # messages
 

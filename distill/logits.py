@@ -31,9 +31,9 @@ def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> None:
         raise InputError("teacher.kl_weight needs the teacher's logits, so a model that runs in this process.")
     if model.encoder.tokenizer.get_vocab() != student.tokenizer.get_vocab():
         raise InputError("teacher.kl_weight needs a teacher with the student's vocabulary. Set it to 0.")
-    if model.encoder.end_of_turn != student.end_of_turn:
+    if (end := model.encoder.renderer.end_of_turn) != student.end_of_turn:
         raise InputError(
-            f"teacher.kl_weight: the teacher ends an answer with {model.encoder.end_of_turn} and the student with "
+            f"teacher.kl_weight: the teacher ends an answer with {end or 'no token'} and the student with "
             f"{student.end_of_turn}, so it would learn not to stop. Give both one template."
         )
 

@@ -17,11 +17,12 @@ from retort.cached_model import CachedModel
 from retort.config import Config
 from retort.console import counted, say
 from retort.device import Device
-from retort.encoding import TemplateMismatch
 from retort.errors import InputError, RunError
 from retort.example import Example
 from retort.files import is_whole, whole, write_json, write_jsonl
 from retort.models import LocalModel
+from retort.reasoning import THINK
+from retort.rendering import TemplateMismatch
 from retort.replies import Prediction
 from retort.run_folder import RunFolder
 from retort.teacher import find_teacher, teacher_identity
@@ -103,6 +104,7 @@ class Distillation:
         parts, teacher = self._questions(data), self.teacher
         for part in parts.values():
             self._refuse_unaskable(part)
+        self._refuse_untrainable_reasoning(data.train.examples[0])
         train, validation, test = parts["train"], parts["validation"], parts["test"]
         self.filters.check([question.example for question in train.questions + validation.questions])
         vetter = Vetter(self.config, self.student, data.report["max_length"], teacher.system)
@@ -131,7 +133,7 @@ class Distillation:
             return
         for question in part.questions:
             try:
-                encoder.encode_last_turn(self.teacher.as_asked(question.example.answered("Yes")))
+                encoder.check_prompt(self.teacher.as_asked(question.example))
             except TemplateMismatch as error:
                 remedy = str(error).replace("model.template", "teacher.template")
                 raise InputError(f"teacher.model: for {question.example.id}, {remedy}") from error
@@ -139,6 +141,15 @@ class Distillation:
         for question in forged:
             part.reject(question.example, "control_token")
         part.questions = [question for question in part.questions if not any(question is other for other in forged)]
+
+    def _refuse_untrainable_reasoning(self, example: Example) -> None:
+        """Finds out before any answer is paid for."""
+        if self.config.teacher.reasoning == "keep":
+            try:
+                self.student.encoder.encode_last_turn(example.answered(f"{THINK.opening}Hm.{THINK.closing}Yes"))
+            except TemplateMismatch as error:
+                remedy = str(error).replace("data.reasoning", "teacher.reasoning")
+                raise InputError(f"teacher.reasoning=keep: for the student, {remedy}") from error
 
     def _take_references(self, test: Answered, vetter: Vetter, are_true: bool) -> None:
         answered = Answered()

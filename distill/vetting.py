@@ -8,8 +8,9 @@ from data_prep.screen import Screened, Screener
 from eval.metrics.form import is_looping
 from retort.base_model import BaseModel
 from retort.config import Config
-from retort.encoding import TemplateMismatch
 from retort.example import Example, Message
+from retort.reasoning import THINK
+from retort.rendering import TemplateMismatch
 from retort.replies import Prediction
 
 
@@ -53,7 +54,7 @@ class Vetter:
 
     def _message(self, answer: Prediction) -> Message:
         keeps_reasoning = self.config.reasoning == "keep" and answer.reasoning
-        thought = f"<think>\n{answer.reasoning}\n</think>\n\n" if keeps_reasoning else ""
+        thought = THINK.opening + answer.reasoning + THINK.closing if keeps_reasoning else ""
         calls = [
             {"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in answer.tool_calls
         ]

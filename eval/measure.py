@@ -17,7 +17,8 @@ from retort.example import Example
 from retort.files import digest
 from retort.generation import Generator, TokenGenerator, clocked
 from retort.models import Model
-from retort.replies import Prediction, ReplyReader, calls_of, split_reasoning
+from retort.reasoning import split_reasoning
+from retort.replies import Prediction, ReplyReader, calls_of
 
 ANSWERED: set[Need] = {"answer", "turns", "twin"}
 SPARE_TOKENS = 16
@@ -70,7 +71,7 @@ def token_limit(encoder: Encoder | None, examples: Iterable[Example], *, tight: 
     """Room for the longest answer. `tight` is for where a longer one would be wrong whatever it said."""
     answered = [turn for example in examples for turn in example.turns() if turn.has_answer]
     if encoder:
-        lengths = [int(np.count_nonzero(encoder.encode_last_turn(turn).weights)) for turn in answered]
+        lengths = [encoder.approximate(turn).supervised_tokens for turn in answered]
     else:
         lengths = [len(str(turn.answer).encode()) // 3 for turn in answered]
     longest = max(lengths, default=0)

@@ -19,10 +19,11 @@ from eval.rows import EMPTY, RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
 from eval.verdicts import TOLERATED_SHARE
 from retort.config import Config, ModelSource, PrivacyConfig
 from retort.device import Device
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import Encoder
 from retort.errors import InputError
 from retort.example import Example
 from retort.models import LocalModel, Model
+from retort.rendering import TemplateMismatch
 from retort.replies import Prediction, ReplyReader
 from retort.resolve import resolve_model
 
@@ -207,7 +208,10 @@ def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
         raise InputError(f"the tool calls of {model.name}'s chat template can't be read. Try model.template=chatml.")
     for example in rows.examples:
         try:
-            sequence = model.encoder.encode_last_turn(example if example.has_answer else example.answered("Yes"))
+            model.encoder.check_prompt(example)
+            if needs in ("loss", "recall") and example.has_answer:
+                model.encoder.encode(example)
+            sequence = model.encoder.approximate(example)
         except TemplateMismatch as error:
             raise InputError(f"{example.id}: for {model.name}, {error}") from error
         if len(sequence) > (model.base.context_length or len(sequence)):

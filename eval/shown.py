@@ -7,7 +7,7 @@ from data_prep.records import cell
 from eval.gates import BASE, NamedGate, name_gate
 from eval.rows import REPLAY, Rows
 from retort.config import Config, Gate
-from retort.replies import split_reasoning
+from retort.reasoning import split_reasoning
 from retort.teacher import TEACHER
 
 LABEL_WORDS, LABEL_CHARACTERS = 4, 60  # answers no longer than this are right or wrong, not near or far

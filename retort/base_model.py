@@ -20,9 +20,10 @@ from transformers import (
 
 from retort.chat_template import add_tokens, choose_template
 from retort.config import ModelConfig
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import Encoder
 from retort.errors import InputError, first_line
 from retort.files import digest, file_digest, read_json
+from retort.rendering import TemplateMismatch
 
 MODEL_FILES = {".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".py"}
 NOISE_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
@@ -63,7 +64,7 @@ class BaseModel:
             raise InputError(f"model.name: {wanted.name} can't be loaded: {first_line(error)}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"model.name: {wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
-        tokenizer.chat_template = choose_template(tokenizer, wanted.template)
+        tokenizer.chat_template = choose_template(tokenizer, wanted.template, wanted.template_args)
         add_tokens(tokenizer, wanted.template, wanted.new_tokens)
         tokens = tokenizer.get_vocab()
         if not own_tokens.items() <= tokens.items():
@@ -73,6 +74,16 @@ class BaseModel:
             return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer), new_token_ids)
         except TemplateMismatch as error:
             raise InputError(f"model.template={wanted.template}: {error}") from error
+
+    @staticmethod
+    def to_train(wanted: ModelConfig) -> "BaseModel":
+        """Resolves a model, and refuses a template that could only be asked."""
+        base = BaseModel.resolve(wanted)
+        try:
+            _ = base.encoder.end_of_turn
+        except TemplateMismatch as error:
+            raise InputError(f"model.template={wanted.template}: {error}") from error
+        return base
 
     @property
     def context_length(self) -> int | None:

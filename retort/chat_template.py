@@ -1,9 +1,10 @@
 """Choosing the chat template that a model is trained, gated and served with."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
@@ -14,9 +15,10 @@ from retort.files import read_users_text
 BUILT_IN = ("llama2", "chatml", "plain")
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 PINNED_DATE = date(2024, 7, 26)  # what Llama 3's templates fall back on
+_SET_HERE = "{# from template_args #}"
 
 
-def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> str:
+def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str, arguments: Mapping[str, Any] | None = None) -> str:
     if choice == "auto" and tokenizer.chat_template:
         template = tokenizer.get_chat_template()
     elif choice == "auto" or choice in BUILT_IN:
@@ -25,7 +27,18 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> str:
         template = read_users_text("model.template", choice)
     else:
         raise InputError(f"model.template={choice} is unknown. {suggest(choice, ['auto', *BUILT_IN])}")
-    return _pin_date(template)
+    for name in arguments or {}:
+        if not re.search(rf"(?<![\w.'\"]){name}(?![\w'\"])", "".join(re.findall(r"(?s)\{[{%].*?[}%]\}", template))):
+            raise InputError(f"model.template_args: the chat template doesn't read {name}, so it would do nothing.")
+    return with_arguments(_pin_date(template), arguments or {})
+
+
+def with_arguments(template: str, arguments: Mapping[str, Any]) -> str:
+    """Sets the arguments in the template itself, so that whatever serves it renders what was trained."""
+    for name, value in sorted(arguments.items()):
+        earlier = rf"(?m)^\{{%- set {name} = .*{re.escape(_SET_HERE)}\n"
+        template = f"{{%- set {name} = {value!r} %}}{_SET_HERE}\n" + re.sub(earlier, "", template)
+    return template
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, choice: str, wanted: Sequence[str]) -> None:

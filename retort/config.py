@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, dataclass_transform
 from urllib.parse import urlsplit
 
 import pydantic
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -31,10 +39,18 @@ def _cell_texts(value: Any) -> list[str]:
     return [text for some in texts for text in some]
 
 
+def _template_variables(arguments: dict[str, Any]) -> dict[str, Any]:
+    for name in arguments:
+        if not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
+            raise ValueError(f"{name} is not a variable that can be set; name one such as enable_thinking")
+    return arguments
+
+
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
 ShareOrFile = Annotated[float | str, Field(union_mode="left_to_right")]
+TemplateArguments = Annotated[dict[str, Any], AfterValidator(_template_variables)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -43,6 +59,7 @@ class ModelConfig:
     name: str = ""  # a command that needs it says so
     revision: str | None = None
     template: str = "auto"
+    template_args: TemplateArguments = field(default_factory=dict)
     new_tokens: Names = ()
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     trust_remote_code: bool = False
@@ -131,6 +148,7 @@ class ModelSource:
     model: str | None = None
     revision: str | None = None
     template: str = "auto"
+    template_args: TemplateArguments = field(default_factory=dict)
     four_bit: bool = False
     url: str | None = None
     key_env: str | None = None
@@ -155,6 +173,11 @@ class ModelSource:
             )
         if self.key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_env):
             raise ValueError("key_env is the name of an environment variable, such as MY_API_KEY, not the key")
+
+    @property
+    def request_fields(self) -> dict[str, Any]:
+        """What a server is sent beside the messages. vLLM, SGLang and llama.cpp take a template's arguments so."""
+        return ({"chat_template_kwargs": self.template_args} if self.template_args else {}) | self.request
 
 
 def is_url(text: str) -> bool:

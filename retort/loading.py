@@ -101,10 +101,12 @@ def greedy_decoding(base: BaseModel) -> GenerationConfig:
         usual = GenerationConfig.from_pretrained(base.name, revision=base.commit).eos_token_id
     except OSError:  # the file is optional
         usual = GenerationConfig.from_model_config(base.config).eos_token_id
-    stops = [base.encoder.end_of_turn_id, tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
+    trained = tokenizer.convert_tokens_to_ids(base.encoder.renderer.stop_tokens)
+    found = [*trained, tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
+    stops = [stop for stop in dict.fromkeys(found) if stop is not None]
     return GenerationConfig(
         do_sample=False,
         bos_token_id=tokenizer.bos_token_id,
-        eos_token_id=[stop for stop in dict.fromkeys(stops) if stop is not None],
-        pad_token_id=stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        eos_token_id=stops,
+        pad_token_id=next(iter(stops), None) if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
     )

@@ -105,10 +105,11 @@ class LocalModel:
         """A few short rows and the longest, for the fast path's check."""
         by_size = sorted(examples, key=_size)
         hello = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
-        rows = [row if row.has_answer else row.answered("Hello.") for row in [*by_size[:2], *by_size[-1:]]]
-        probes = [Encoded(row.id, (self.encoder.encode_last_turn(row),)) for row in rows]
+        *probes, fallback = (
+            Encoded(row.id, (self.encoder.approximate(row),)) for row in [*by_size[:2], *by_size[-1:], hello]
+        )
         fitting = [probe for probe in probes if probe.length <= (self.base.context_length or probe.length)]
-        return fitting or [self.encoder.encode(hello)]
+        return fitting or [fallback]
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class GgufModel:
 
         longest, encoder = max(examples, key=_size), self.encoder
         # The longest in bytes may not be the longest in tokens.
-        tokens = 2 * len(encoder.encode_last_turn(longest)) if encoder else _size(longest) // 2
+        tokens = 2 * len(encoder.approximate(longest)) if encoder else _size(longest) // 2
         context = tokens + TEMPLATE_ALLOWANCE + new_tokens
         with serving(self.path, self.checkout, context, encoder.end_of_turn_id if encoder else None) as server:
             yield server
@@ -147,7 +148,7 @@ class ServedModel:
     run: None = None
 
     def identity(self) -> Any:
-        return [str(self.source.url).rstrip("/"), self.source.model, self.source.request]
+        return [str(self.source.url).rstrip("/"), self.source.model, self.source.request_fields]
 
     def check(self) -> None:
         self._generator().check()

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import Encoder
 from retort.example import Example, Message
 from retort.phrases import is_refusal
+from retort.reasoning import split_reasoning
+from retort.rendering import CALL_PROBE, REASONING_KEYS, TemplateMismatch
 
 
 @dataclass(frozen=True)
@@ -68,23 +70,6 @@ def with_calls(text: str, calls: Sequence[ToolCall]) -> str:
     return "\n".join([text, *lines]).strip()
 
 
-def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning in a leading think block, and the answer."""
-    if not text.lstrip().startswith("<think>"):
-        return "", text.strip()
-    reasoning, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
-    return reasoning.strip(), answer.strip()
-
-
-_PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"word": "yes", "count": 2}}}
-_PROBE_SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}, "count": {"type": "integer"}}}
-_PROBE = Example(
-    "",
-    [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}],
-    [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PROBE_SCHEMA}}],
-)
-
-
 class ReplyReader:
     """Reads a local model's tokens. transformers does the parsing, by a schema that can read back a probe call."""
 
@@ -97,24 +82,26 @@ class ReplyReader:
 
     def read(self, example: Example, ids: Sequence[int], stopped: bool) -> tuple[str, str, tuple[ToolCall, ...]]:
         """The text, the reasoning and the calls."""
-        whole = self.encoder.decode(ids[:-1] if stopped else ids)
-        reasoning, text = split_reasoning(whole)
-        if (visible := self.encoder.visible(whole)) != whole.strip():  # the prompt may have opened the block
-            reasoning, text = whole.rpartition("</think>")[0].strip().removeprefix("<think>").strip(), visible
+        reply = self.encoder.decode(ids[:-1] if stopped else ids)
+        reasoning, text = self.encoder.renderer.split_reply(example, reply, stopped)
         if not (example.tools or example.answer.get("tool_calls")) or not self._schema:
             return text, reasoning, ()
         try:
             message = self._parse(self.encoder.decode(ids), example, self._schema)
         except (ValueError, KeyError, TypeError, RecursionError):
             return text, reasoning, (UNREADABLE_CALL,)
-        calls = calls_of(message)
-        return split_reasoning(message.get("content") or "")[1] if calls else text, reasoning, calls
+        if not (calls := calls_of(message)):
+            return text, reasoning, ()
+        reasoning = next((message[key].strip() for key in REASONING_KEYS if message.get(key)), reasoning)
+        content = (message.get("content") or "").strip().removesuffix(self.encoder.decode(ids[-1:]) * stopped)
+        return split_reasoning(content)[1], reasoning, calls
 
     def expected(self, example: Example) -> tuple[str, tuple[ToolCall, ...]]:
         """The row's own answer, as `read` would give it."""
         if example.answer.get("tool_calls") and not self._schema:
-            return self.encoder.reference(example), ()
-        return split_reasoning(self.encoder.visible(example.answer["content"]))[1], calls_of(example.answer)
+            with suppress(TemplateMismatch):
+                return self.encoder.reference(example), ()
+        return split_reasoning(example.answer["content"])[1], calls_of(example.answer)
 
     def _parse(self, text: str, example: Example, schema: dict[str, Any]) -> Message:
         prefix = self.encoder.prompt_text(example)
@@ -122,11 +109,17 @@ class ReplyReader:
 
     @cached_property
     def _schema(self) -> dict[str, Any] | None:
+        """Prefers one that reads the probe as a call and nothing else."""
+        readers = []
         for schema in self._candidates():
             with suppress(TemplateMismatch, ValueError, KeyError, TypeError):
-                if calls_of(self._parse(self.encoder.answer_text(_PROBE), _PROBE, schema)) == calls_of(_PROBE.answer):
-                    return schema
-        return None
+                turn = self.encoder.renderer.turn(CALL_PROBE)
+                message = self._parse(turn.answer + turn.end, CALL_PROBE, schema)
+                if calls_of(message) == calls_of(CALL_PROBE.answer):
+                    if not any((message.get(key) or "").strip() for key in ("content", *REASONING_KEYS)):
+                        return schema
+                    readers.append(schema)
+        return next(iter(readers), None)
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
         """The tokenizer's own, then TRL's, starting with the <tool_call> tags that many templates share."""

@@ -28,7 +28,7 @@ def resolve_model(
     try:
         return _resolve(source, config, device, base_name)
     except InputError as error:
-        cause = str(error).removeprefix("model.name: ")
+        cause = str(error).removeprefix("model.name: ").replace("model.template", "template")
         raise InputError(f"{key}: {cause}") from error
 
 
@@ -58,6 +58,8 @@ def _resolve(
     if path.suffix.lower() == ".gguf":
         if not path.is_file():
             raise InputError(f"{name} doesn't exist.")
+        if source.template_args:
+            raise InputError("template_args doesn't reach a GGUF file's template. Serve the file, and give its url.")
         encoder = _saved_encoder(run.path / "model", remote) if run else None
         return GgufModel(name, path, config.export.llama_cpp, encoder, run)
     if adapter := _adapter_folder(path, source):
@@ -65,12 +67,13 @@ def _resolve(
         provenance = Provenance.read(described)
         if run and not provenance:
             raise InputError(f"the run in {run.path} has no finished model. Run its training command again.")
-        base = _base_of(described, config, base_name, source.template)
+        base = _base_of(described, config, base_name, source)
         return LocalModel(name, base, device, adapter, source.four_bit or bool(provenance and provenance.nf4), run)
     wanted = ModelConfig(
         name=str(path) if path.is_dir() else name,
         revision=source.revision,
         template=source.template,
+        template_args=source.template_args,
         trust_remote_code=remote,
     )
     return LocalModel(name, BaseModel.resolve(wanted), device, nf4=source.four_bit, run=run)
@@ -96,7 +99,7 @@ def _adapter_folder(path: Path, source: ModelSource) -> Path | None:
     return None
 
 
-def _base_of(folder: Path, config: Config, base_name: str, template: str = "auto") -> BaseModel:
+def _base_of(folder: Path, config: Config, base_name: str, source: ModelSource | None = None) -> BaseModel:
     """The base that these tuned weights were trained on, with their tokenizer; any other is refused."""
     if provenance := Provenance.read(folder):
         name, revision = provenance.base, provenance.revision
@@ -108,7 +111,8 @@ def _base_of(folder: Path, config: Config, base_name: str, template: str = "auto
     wanted = ModelConfig(
         name=base_name or name,
         revision=(config.model.revision if base_name else None) or revision,
-        template=template,
+        template=source.template if source else "auto",
+        template_args=source.template_args if source else {},
         trust_remote_code=config.model.trust_remote_code,
     )
     has_tokenizer = (folder / "tokenizer_config.json").is_file()

@@ -19,7 +19,8 @@ from retort.engine.sampling import GREEDY, Sampling
 from retort.errors import InputError, RunError, first_line
 from retort.example import Example, Message
 from retort.generation import Samplings
-from retort.replies import Prediction, calls_of, split_reasoning
+from retort.reasoning import split_reasoning
+from retort.replies import Prediction, calls_of
 
 OPENAI_HOST = "api.openai.com"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -172,7 +173,7 @@ def request_body(endpoint: Endpoint, example: Example, limit: int, sampling: Sam
         "temperature": sampling.temperature,
     }
     body |= {"top_p": sampling.top_p, "seed": sampling.seed} if sampling.temperature else {}
-    request = endpoint.source.request
+    request = endpoint.source.request_fields
     renamed = {key: limit for key in LIMIT_KEYS if request.get(key)}
     body |= request | ({limit_key: None} | renamed if renamed else {})
     return {key: value for key, value in body.items() if value is not None}

@@ -17,7 +17,7 @@ TEACHER = "teacher"
 OPENAI_URL = "https://api.openai.com/v1"
 # These change how the answers are fetched, but not what the student learns.
 INCIDENTAL = ("key_env", "concurrency", "timeout", "batch", "input_price", "output_price", "budget", "max_lost")
-IN_MODEL_IDENTITY = ("model", "revision", "template", "four_bit", "url", "request", "system_file")
+IN_MODEL_IDENTITY = ("model", "revision", "template", "template_args", "four_bit", "url", "request", "system_file")
 
 
 def find_teacher(config: Config, device: Device) -> CachedModel | None:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import trl
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from retort import bundled
+from retort.chat_template import choose_template
 from retort.encoding import TokenSequence
 from retort.example import Example
 
@@ -64,6 +66,16 @@ def model(kind="llama", **changes):
 def template_path(name):
     """TRL ships the real templates of many models."""
     return Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja"
+
+
+def tokenizer_for(template, **arguments):
+    """A tokenizer with one of TRL's templates, whose markup is in special tokens as in its maker's."""
+    path = template_path(template)
+    markup = re.findall(r"<[|｜][^<>\s'\"]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</assistant>", path.read_text())
+    words = tokenizer(("<s>", "</s>"))
+    words.add_tokens(sorted(set(markup)), special_tokens=True)
+    words.chat_template = choose_template(words, str(path), arguments)
+    return words
 
 
 def tokenizer(special=CHATML, *, sentencepiece=False, add_bos=False):

@@ -72,7 +72,7 @@ class Job:
     def of(config: Config) -> "Job":
         gates = named_gates(config)
         export.check_tools(config)
-        base = BaseModel.resolve(config.model)
+        base = BaseModel.to_train(config.model)
         parameters = count_parameters(base, config.method)
         device = Device.choose() if config.dry_run else _device(config, parameters[1])
         distillation = Distillation.of(config, base, device)

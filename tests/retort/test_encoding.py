@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retort.chat_template import BUILT_IN, choose_template
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import Encoder
 from retort.example import Example
+from retort.rendering import TemplateMismatch
 from tests import tiny
 
 LLAMA3 = ("<|begin_of_text|>", "<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>")
@@ -168,12 +169,15 @@ def test_tools_are_refused_where_the_template_would_drop_them(family, example):
 def test_a_dropped_system_prompt_is_refused():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
-    with pytest.raises(TemplateMismatch, match="leaves out or alters the system message"):
+    with pytest.raises(TemplateMismatch, match="leaves out the system message"):
         Encoder(tokenizer).encode(tiny.chat("Hi", "Hello", system="Be brief."))
 
 
-def test_a_template_that_never_stops_is_refused():
+def test_a_template_that_never_stops_can_be_asked_and_not_trained():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    encoder, example = Encoder(tokenizer), tiny.chat("Hi", "Hello")
+    encoder.check_prompt(example)
+    assert encoder.prompt_text(example) == "Hi\n"
     with pytest.raises(TemplateMismatch, match="learn to stop"):
-        Encoder(tokenizer)
+        encoder.encode(example)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from retort.encoding import Encoder, TemplateMismatch
+from retort.encoding import Encoder
 from retort.example import Example
+from retort.rendering import TemplateMismatch
 
 _SLOT = "Zq7slot"
 USUAL_CONTEXT = 4096
