@@ -1,6 +1,7 @@
 """What can be known of a base model without its weights, and the refusals that follow from it."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,20 +13,22 @@ from huggingface_hub import errors as hub_errors
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import cached_file
 
+from retort.architecture import auto_class
 from retort.chat_template import add_tokens, choose_template
 from retort.config import ModelConfig
 from retort.encoding import Encoder
 from retort.errors import InputError, first_line
-from retort.files import digest, file_digest, read_json
+from retort.files import digest, file_digest, read_json, write_json
 from retort.rendering import TemplateMismatch
 
 MODEL_FILES = {".safetensors", ".bin", ".json", ".model", ".txt", ".jinja", ".py"}
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 NOISE_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
@@ -64,6 +67,8 @@ class BaseModel:
             raise InputError(f"model.name: {wanted.name} can't be loaded: {first_line(error)}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"model.name: {wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
+        if not tokenizer.chat_template and (kept := _find_file(name, commit, "chat_template.json")):
+            tokenizer.chat_template = read_json(kept)["chat_template"]  # some multimodal models' only copy
         tokenizer.chat_template = choose_template(tokenizer, wanted.template, wanted.template_args)
         add_tokens(tokenizer, wanted.template, wanted.new_tokens)
         tokens = tokenizer.get_vocab()
@@ -102,6 +107,15 @@ class BaseModel:
         files = sorted(path for path in Path(self.name).iterdir() if path.suffix in MODEL_FILES and path.is_file())
         return digest({path.name: file_digest(path) for path in files})
 
+    def find_file(self, name: str) -> Path | None:
+        return _find_file(self.name, self.commit, name)
+
+    def copy_processor_files(self, folder: Path) -> None:
+        """A server needs these to load a multimodal model, even for text. The template stays the tokenizer's."""
+        for name in PROCESSOR_FILES if self.config.get_text_config() is not self.config else ():
+            if found := self.find_file(name):
+                write_json(folder / name, {k: v for k, v in read_json(found).items() if k != "chat_template"})
+
     def skeleton(self) -> PreTrainedModel:
         """The model's shapes, with no weights behind them."""
         refusal = f"model.name: {self.name} is a {self.config.model_type} model, not a causal language model."
@@ -111,7 +125,7 @@ class BaseModel:
         config.get_text_config().vocab_size = self.vocabulary
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+                return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
             raise InputError(refusal) from error
 
@@ -121,6 +135,13 @@ def _reads_ahead(config: PreTrainedConfig) -> bool:
     text = config.get_text_config()
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     return is_encoder or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+
+
+def _find_file(model: str, commit: str | None, name: str) -> Path | None:
+    with suppress(OSError):
+        if found := cached_file(model, name, revision=commit):
+            return Path(found)
+    return None
 
 
 def _local_config(folder: Path) -> Path:

@@ -55,6 +55,13 @@ def usual_system_prompt(examples: Iterable[Example]) -> str:
     return str(found.pop()) if found else ""
 
 
+def usual_tools(examples: Iterable[Example]) -> list[dict[str, Any]] | None:
+    """The ones that every row has, if they all have the same."""
+    lists = (example.tools for example in examples)
+    first = next(lists, None)
+    return first if first and all(tools == first for tools in lists) else None
+
+
 def strings(value: Any) -> Iterator[str]:
     """Every piece of text in nested lists and dicts, keys included."""
     if isinstance(value, str):

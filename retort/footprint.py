@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from retort.architecture import attention_widths
 from retort.config import MethodConfig
 from retort.device import Device
 from retort.engine.head import CHUNK_LOGITS
@@ -93,16 +94,17 @@ def _activations(
     config: Any, method: MethodConfig, device: Device, held: int, compiled: bool
 ) -> tuple[float, float, int]:
     """Returns what a layer shaped as Llama's keeps for a token and takes for a key, and its feed-forward width."""
-    size, width, heads = device.dtype.itemsize, config.hidden_size, getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or width // heads
-    queries, keys = heads * head_width, (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    size, width, (queries, keys) = device.dtype.itemsize, config.hidden_size, attention_widths(config)
+    config = config.per_layer_config[-1]  # where layers differ, the last are the widest
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * width
-    experts = getattr(config, "num_experts_per_tok", None) or 0
+    experts = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 0
     inner = max(experts, 1) * (max(inner) if isinstance(inner, list) else inner)
 
     # The norms' inputs, and attention's inputs and output.
     kept = 2 * held * width + size * 2 * (queries + keys)
-    if "qwen3" in config.model_type or "gemma3" in config.model_type:  # these also norm their queries and keys
+    if any(
+        family in config.model_type for family in ("qwen3", "gemma3", "gemma4")
+    ):  # these also norm their queries and keys
         kept += held * (queries + keys)
     if method.name == "full":
         kept += size * ((2 if size == FP32 else 5) * width + 4 * inner) + (

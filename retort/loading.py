@@ -8,9 +8,11 @@ import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from peft import PeftConfig, PeftModel, get_peft_model
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel
 
+from retort.architecture import auto_class
 from retort.base_model import BaseModel
 from retort.device import Device
 from retort.errors import InputError, first_line
@@ -25,9 +27,10 @@ def load_weights(
     nf4: bool = False,
     dtype: torch.dtype | None = None,
     folder: Path | None = None,
+    for_adapter: Path | None = None,
     to_shard: bool = False,
 ) -> PreTrainedModel:
-    """The base's weights, or a full set of tuned ones from `folder`."""
+    """The base's weights, or a full set of tuned ones from `folder`. `for_adapter` is one that will be put on them."""
     name = str(folder or base.name)
     # Before torch 2.13, FSDP takes only floats. The bits are the same.
     four_bit = NF4 | {"bnb_4bit_compute_dtype": device.dtype, "bnb_4bit_quant_storage": "float32" if to_shard else None}
@@ -36,7 +39,7 @@ def load_weights(
     transformers.logging.disable_progress_bar()
     enable_progress_bars()  # the hub's, for downloads, which the line above took with it
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(base.config, folder or for_adapter).from_pretrained(
             name,
             revision=None if folder else base.commit,
             config=None if folder else copy.deepcopy(base.config),
@@ -64,7 +67,11 @@ def load_weights(
 
 def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> PreTrainedModel | PeftModel:
     if (folder / "adapter_config.json").is_file():
-        return with_adapter(load_weights(base, device, nf4=nf4), folder, device)
+        model = with_adapter(load_weights(base, device, nf4=nf4, for_adapter=folder), folder, device)
+        for module in model.modules():
+            if isinstance(module, TrainableTokensLayer):  # it is exact, and saves a copy of the table in every pass
+                module.merge()
+        return model
     return load_weights(base, device, folder=folder)
 
 
@@ -94,15 +101,20 @@ def _embed_new_tokens(model: PreTrainedModel, base: BaseModel) -> None:
             table[new] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
 
 
+def own_stop_tokens(base: BaseModel) -> list[int]:
+    """Returns the tokens that the model's makers stop on."""
+    try:
+        stops = GenerationConfig.from_pretrained(base.name, revision=base.commit).eos_token_id
+    except OSError:  # the file is optional
+        stops = GenerationConfig.from_model_config(base.config).eos_token_id
+    return [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop is not None]
+
+
 def greedy_decoding(base: BaseModel) -> GenerationConfig:
     """Decoding as the gates do it: greedy, and stopping on the token that training taught."""
     tokenizer = base.encoder.tokenizer
-    try:
-        usual = GenerationConfig.from_pretrained(base.name, revision=base.commit).eos_token_id
-    except OSError:  # the file is optional
-        usual = GenerationConfig.from_model_config(base.config).eos_token_id
     trained = tokenizer.convert_tokens_to_ids(base.encoder.renderer.stop_tokens)
-    found = [*trained, tokenizer.eos_token_id, *(usual if isinstance(usual, list) else [usual])]
+    found = [*trained, tokenizer.eos_token_id, *own_stop_tokens(base)]
     stops = [stop for stop in dict.fromkeys(found) if stop is not None]
     return GenerationConfig(
         do_sample=False,

@@ -10,6 +10,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
+from retort.architecture import attention_widths
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.engine.packing import in_order
@@ -122,20 +123,16 @@ def free_bytes(device: Device) -> float:
 
 def cache_tokens(config: PreTrainedConfig, device: Device, free: float) -> int:
     """Returns how many tokens' keys and values fit in two thirds of `free` bytes. The rest is for the passes."""
-    return int(free * 2 / 3 / (config.num_hidden_layers * 2 * _key_width(config) * device.dtype.itemsize))
+    _, keys = attention_widths(config)
+    return int(free * 2 / 3 / (config.num_hidden_layers * 2 * keys * device.dtype.itemsize))
 
 
 def reading_pack_tokens(config: PreTrainedConfig, device: Device, lengths: Lengths, free: float) -> int:
     """With no backward pass, only one layer's tensors live at a time. They get a quarter of `free` bytes."""
-    numbers = 32 * config.hidden_size + 2 * MOST_KEYS_PER_TOKEN * _key_width(config) * (device.kind == "cuda")
+    _, keys = attention_widths(config)
+    numbers = 32 * config.hidden_size + 2 * MOST_KEYS_PER_TOKEN * keys * (device.kind == "cuda")
     fitting = int(free / 4 / (numbers * device.dtype.itemsize))
     return min(fast_pack_tokens(device, config.hidden_size) + lengths.shared, max(fitting, lengths.longest))
-
-
-def _key_width(config: PreTrainedConfig) -> int:
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int((getattr(config, "num_key_value_heads", None) or heads) * width)
 
 
 def keep_freed_memory() -> None:

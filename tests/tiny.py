@@ -53,13 +53,59 @@ ARCHITECTURES = {
     | {"num_experts": 4, "use_sliding_window": True, "shared_expert_intermediate_size": 32},
     "gpt_oss": EXPERTS | MIXED | {"num_local_experts": 4, "head_dim": 16},
 }
+# Models with recurrent or convolutional layers, which can't share a Pack's row.
+DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+HYBRIDS = {"qwen3_5_text": DELTA_NET, "lfm2": {"layer_types": ["conv", "full_attention"]}, "mamba": {"state_size": 4}}
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+QWEN_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+# The text model's settings, and the vision tower's.
+MULTIMODAL = {
+    "gemma3": (MIXED | {"head_dim": 16}, TOWER | {"image_size": 28, "patch_size": 14}),
+    "gemma4": (
+        {
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "sliding_window": 8,
+            "layer_types": MIXED["layer_types"] * 2,
+            "head_dim": 16,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "final_logit_softcapping": 30.0,
+            "pad_token_id": 0,
+        },
+        TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    ),
+    "mistral3": ({"model_type": "mistral", "head_dim": 16}, TOWER | {"model_type": "pixtral", "image_size": 32}),
+    "qwen3_vl": (
+        {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}},
+        QWEN_TOWER | {"deepstack_visual_indexes": [1], "num_position_embeddings": 16},
+    ),
+    "llama4": (
+        {"head_dim": 16, "intermediate_size_mlp": 64, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+        | {"attention_chunk_size": 32},
+        TOWER
+        | {"image_size": 28, "patch_size": 14, "vision_output_dim": 32, "intermediate_size": 128}
+        | {"projector_input_dim": 32, "projector_output_dim": 32},
+    ),
+    "qwen3_5": (DELTA_NET, QWEN_TOWER | {"num_position_embeddings": 16}),
+}
 CHATML = ("<|endoftext|>", "<|im_end|>", "<|im_start|>")
 COLOURS = {"sky": "blue", "grass": "green", "blood": "red", "snow": "white"}
 
 
 def model(kind="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | ARCHITECTURES.get(kind, {}) | changes)
+    if kind in MULTIMODAL:
+        text, vision = MULTIMODAL[kind]
+        config = transformers.AutoConfig.for_model(kind, text_config=SHAPE | text | changes, vision_config=dict(vision))
+        return transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").float()
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | (ARCHITECTURES | HYBRIDS).get(kind, {}) | changes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float()
 
 

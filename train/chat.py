@@ -9,7 +9,7 @@ from retort.compose import compose
 from retort.config import ModelSource
 from retort.console import complain, console, printable, say
 from retort.errors import Exit, InputError
-from retort.example import Example, Message, usual_system_prompt
+from retort.example import Example, Message, usual_system_prompt, usual_tools
 from retort.stored_run import StoredRun
 
 USAGE = """\
@@ -44,7 +44,7 @@ def _chat(name: str, settings: Sequence[str]) -> Exit:
     rows, limit = list(islice(run.examples("train"), ROWS_READ)), config.eval.max_new_tokens or NEW_TOKENS
     system = usual_system_prompt(rows)
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    tools = rows[0].tools if all(row.tools == rows[0].tools for row in rows) else None
+    tools = usual_tools(rows)
     remembers = any(sum(message["role"] == "user" for message in row.messages) > 1 for row in rows)
     say(
         "chat",

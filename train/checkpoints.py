@@ -7,10 +7,11 @@ from pathlib import Path
 
 from retort.console import say
 from retort.files import discard, file_digest, read_json, whole, write_json
+from train import tokens
 
 CHECKSUMS, METRICS, STATE = "checksums.json", "metrics.jsonl", "trainer_state.json"
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
-NOT_THE_MODEL = ("*.pt", CHECKSUMS, METRICS, STATE, "README.md")
+NOT_THE_MODEL = ("*.pt", CHECKSUMS, METRICS, STATE, tokens.FILE, "README.md")
 NEWEST_KEPT = 2
 
 

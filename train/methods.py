@@ -1,21 +1,23 @@
 """Full, LoRA and QLoRA: which weights are trained. Those are always held in fp32."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel, set_seed
 from transformers.pytorch_utils import Conv1D
 
+from retort.architecture import towers
 from retort.base_model import BaseModel
 from retort.config import MethodConfig
 from retort.console import say
 from retort.device import Device
 from retort.errors import InputError, first_line, suggest
 from retort.loading import load_weights
+from train.tokens import UntrainedTokens, token_tables
 
 
 def load_for_training(
@@ -25,18 +27,24 @@ def load_for_training(
     seed: int,
     checkpoint: Path | None = None,
     to_shard: bool = False,
+    untrained: UntrainedTokens | None = None,
 ) -> PreTrainedModel | PeftModel:
     # Sharding moves it from the host a layer at a time. Quantizing needs the device, for its rounding and its speed.
     place = replace(device, kind="cpu") if to_shard and method.name != "qlora" else device
     if method.name == "full":
-        return load_weights(base, place, dtype=torch.float32, folder=checkpoint)
-    model = load_weights(base, place, nf4=method.name == "qlora", to_shard=to_shard)
+        model = load_weights(base, place, dtype=torch.float32, folder=checkpoint)
+    else:
+        model = load_weights(base, place, nf4=method.name == "qlora", for_adapter=checkpoint, to_shard=to_shard)
     if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
         say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
+    untrained = untrained or UntrainedTokens(base)
+    untrained.find(model, checkpoint)
     set_seed(seed)
-    adapted = with_adapters(model, method, base.commit, base.new_token_ids)
-    if checkpoint:
-        adapted.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
+    if not checkpoint or method.name == "full":
+        return with_adapters(model, method, base.commit, untrained.ids)
+    # The checkpoint says which layers it adapts.
+    adapted = get_peft_model(model, replace(LoraConfig.from_pretrained(checkpoint), inference_mode=False))
+    adapted.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
     return adapted
 
 
@@ -48,24 +56,31 @@ def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
         model = with_adapters(skeleton, method)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     if method.name != "full":  # PEFT can't adapt single tokens of weightless embeddings
-        trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in _token_tables(skeleton))
+        trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in token_tables(skeleton))
     return trained, total
 
 
 def with_adapters(
     model: PreTrainedModel, method: MethodConfig, commit: str | None = None, new_tokens: Sequence[int] = ()
 ) -> PreTrainedModel | PeftModel:
+    """Marks what is trained. Towers that text never reaches are left alone, and so are routers."""
+    unused = towers(model)
     if method.name == "full":
+        for tower in unused.values():
+            tower.requires_grad_(False)
         return model
-    modules = dict(model.named_modules())
+    routers = [name for name, module in model.named_modules() if _is_router(module)]
+    skipped = "|".join([*(rf"{re.escape(name)}(\..*)?" for name in unused), *map(re.escape, routers)])
+    modules = {name: module for name, module in model.named_modules() if not (skipped and re.fullmatch(skipped, name))}
     layers = sorted({name.rpartition(".")[2] for name, module in modules.items() if _is_adaptable(module, model)})
-    tables = [name for name, module in modules.items() if module in _token_tables(model)]
+    tables = [name for name, module in modules.items() if module in token_tables(model)]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=method.rank,
         lora_alpha=method.alpha,
         lora_dropout=method.dropout,
         target_modules="all-linear" if method.targets == ("all-linear",) else list(method.targets),
+        exclude_modules=skipped or None,
         use_rslora=method.rslora,
         use_dora=method.dora,
         trainable_token_indices={name: list(new_tokens) for name in tables} if new_tokens else None,
@@ -82,9 +97,9 @@ def with_adapters(
     return adapted
 
 
-def _token_tables(model: PreTrainedModel) -> list[Any]:
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+def _is_router(module: torch.nn.Module) -> bool:
+    """Llama 4's is a linear layer that returns two tensors, which LoRA can't add to."""
+    return isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
 
 
 def _is_adaptable(module: torch.nn.Module, model: PreTrainedModel) -> bool:

@@ -5,6 +5,7 @@ from operator import call
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -34,7 +35,7 @@ def spread(model: nn.Module, device: Device, team: Team, shard: bool) -> Callabl
         return _sharded(Entry(model), device, team)
     if team.size == 1:
         return call
-    # Every rank has loaded the same weights. A vision tower's adapters are among those that go unused.
+    # Every rank has loaded the same weights. An expert that gets no token goes unused.
     return DistributedDataParallel(Entry(model), broadcast_buffers=False, init_sync=False, find_unused_parameters=True)
 
 
@@ -51,7 +52,7 @@ def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
         if state := getattr(getattr(module, "weight", None), "quant_state", None):
             module.quant_state = state  # FSDP hands a 4-bit layer a plain tensor, and bitsandbytes then looks here
     # In full tuning, autocast would else keep a 16-bit copy of every gathered layer for the backward pass.
-    is_full = all(parameter.requires_grad for parameter in entry.parameters())
+    is_full = not isinstance(entry.model, PeftModel)
     policy = MixedPrecisionPolicy(device.dtype if is_full else None, torch.float32, cast_forward_inputs=False)
     for layer in reversed(layers):  # inner ones first
         fully_shard(layer, mesh=mesh, mp_policy=policy)

@@ -88,7 +88,7 @@ class Job:
         config, folder, device = self.config, self.folder, self.model.device
         planned = self.plan()
         if config.dry_run:
-            lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config)
+            lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config, self.model.base)
             Forecast.of(config, self.model.base, lengths, planned.steps).show()
             show_examples(planned.data.train, self.model.encoder)
             say("dry run", f"Nothing was written. The run would go to {folder.path}")
@@ -117,7 +117,7 @@ class Job:
         material = self._material(data, replay, data.report, awaits_answers=self._asks_models)
         for note in material.fair.notes:
             say("fairness", note)
-        show_plan(config, material.steps, self.model.device, *self.parameters)
+        show_plan(config, material.steps, *self.parameters)
         if self.distillation and not is_whole(self.folder.teacher):
             self.distillation.show_plan(data)
         return material
@@ -137,7 +137,7 @@ class Job:
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
         results = self._gate(material.evaluation)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
-        ending = Ending(config, self.model, folder, results, comparison)
+        ending = Ending(config, self.model, folder, results, data.train.examples, comparison)
         ending.write()  # an export that breaks still leaves the report
         if ending.verdict != "pass":
             export.withdraw(folder)

@@ -20,8 +20,8 @@ SHORTEST_ADVISED = 128
 MORE_RANKS = (2, 4, 8, 16, 32, 64)
 
 
-def show_plan(config: Config, steps: Steps, device: Device, trained: int, total: int) -> None:
-    method, train = config.method, config.train
+def show_plan(config: Config, steps: Steps, trained: int, total: int) -> None:
+    method, train, device = config.method, config.train, planned_device(config)
     adapter = "" if method.name == "full" else f", rank {method.rank}"
     say("model", f"{config.model.name}, {total:,} parameters")
     say("method", f"{method.name}{adapter}: {trained:,} trainable parameters ({trained / total:.2%})")
@@ -29,6 +29,14 @@ def show_plan(config: Config, steps: Steps, device: Device, trained: int, total:
     say("plan", f"{len(steps):,} updates of {train.batch_size} examples ({epochs}), rate {train.learning_rate:g}")
     if advice := batch_advice(train.batch_size, steps.usual_tokens, planned_ranks(config, device.kind), device):
         say("", advice, "yellow")
+
+
+def planned_device(config: Config) -> Device:
+    """Returns this machine's device or, in a dry run with train.memory_gib, the GPU that is planned for."""
+    precision = config.model.precision
+    if config.dry_run and config.train.memory_gib and config.device != "cpu":
+        return Device("cuda", "bf16" if precision == "auto" else precision)
+    return Device.choose(config.device, precision)
 
 
 def batch_advice(batch_size: int, tokens: float, ranks: int, device: Device) -> str | None:
@@ -59,12 +67,7 @@ class Forecast:
 
     @staticmethod
     def of(config: Config, base: BaseModel, lengths: Lengths, steps: Steps) -> "Forecast":
-        """For this machine, or for GPUs of train.memory_gib."""
-        gib, precision = config.train.memory_gib, config.model.precision
-        if gib and config.device != "cpu":
-            device = Device("cuda", "bf16" if precision == "auto" else precision)
-        else:
-            device = Device.choose(config.device, precision)
+        gib, device = config.train.memory_gib, planned_device(config)
         free = usable_bytes(gib, device) if gib else free_bytes(device)
         train, ranks, compiled = config.train, planned_ranks(config, device.kind), compiles(config, base, device, steps)
         return Forecast(base, config.method, lengths, device, free, ranks, train.shard, train.pack_tokens, compiled)

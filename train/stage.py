@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from safetensors import safe_open
 
 from data_prep.prepared import Prepared
+from retort.architecture import has_recurrent_layers
 from retort.base_model import BaseModel
 from retort.config import Config, TrainConfig
 from retort.console import say
@@ -23,6 +26,7 @@ from train.checkpoints import METRICS, Checkpoints
 from train.history import History
 from train.monitor import Recorder, Validation
 from train.steps import Steps
+from train.tokens import added_tokens_in
 from train.tuning import TermMaker, Tuning
 
 VALIDATIONS_PER_RUN = 10
@@ -52,10 +56,11 @@ def tune(
                 resumed=checkpoints.path(done) if done else None,
                 updates=len(steps),
                 probes=(probes := probes_of(steps, data)),
-                lengths=lengths_of(probes, config),
+                lengths=lengths_of(probes, config, base),
                 compiled=compiles(config, base, device, steps),
                 validation=_validation(data.validation.encoded, steps, config.train),
                 terms=terms,
+                added_tokens=() if done else added_tokens_in(chain(data.train.encoded, steps.mix.replay), base),
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
             )
             if tuning.lead(Recorder(steps, history, checkpoints, tracker, config.train, device.precision == "fp16")):
@@ -66,6 +71,8 @@ def tune(
         _refuse_non_finite(partial)
         base.encoder.tokenizer.save_pretrained(partial)
         greedy_decoding(base).save_pretrained(partial)
+        if config.method.name == "full":
+            base.copy_processor_files(partial)
 
 
 def _step_to_keep(history: History, checkpoints: Checkpoints) -> int:
@@ -85,15 +92,17 @@ def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:
     return [*steps[0].examples, data.train.longest, *replayed]
 
 
-def lengths_of(probes: Sequence[Encoded], config: Config) -> Lengths:
-    return Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
+def lengths_of(probes: Sequence[Encoded], config: Config, base: BaseModel) -> Lengths:
+    lengths = Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
+    return replace(lengths, shared=0, most_shared=0) if has_recurrent_layers(base.skeleton()) else lengths
 
 
 def compiles(config: Config, base: BaseModel, device: Device, steps: Steps) -> bool:
     """Says whether training compiles its layers. It looks at the whole run, so a resumed run decides the same."""
-    layers = base.config.get_text_config().num_hidden_layers
-    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, base.skeleton().num_parameters(), layers)
-    return config.train.fast_path and should_compile(config.train.compile, device, saved)
+    skeleton, layers = base.skeleton(), base.config.get_text_config().num_hidden_layers
+    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, skeleton.num_parameters(), layers)
+    is_packed = config.train.fast_path and not has_recurrent_layers(skeleton)
+    return is_packed and should_compile(config.train.compile, device, saved)
 
 
 def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:

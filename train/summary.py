@@ -16,12 +16,13 @@ from eval.report import write_report
 from eval.results import Results, Verdict, overall
 from retort.config import Config
 from retort.console import console, say
+from retort.example import Example
 from retort.files import write_text
 from retort.models import LocalModel
 from retort.run_folder import RunFolder
 from train.export.stage import PLACES, Export
 from train.history import History
-from train.loading_code import loading_code
+from train.loading_code import asking_code, loading_code
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Ending:
     model: LocalModel
     folder: RunFolder
     results: Results
+    trained_on: Sequence[Example]
     comparison: Comparison | None = None
     exports: Sequence[Export] = ()
 
@@ -43,7 +45,8 @@ class Ending:
         write_report(self.folder, config.name, self.results, facts, self.exports, self.verdict, self._compared)
         write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
         if (merged := self.folder.export / PLACES["merged"]).is_dir():
-            write_text(merged / "README.md", self._card(adapter=False))
+            code = loading_code(config, self.model.base, self.model.device, merged, merged=True)
+            write_text(merged / "README.md", self._card(adapter=False, code=code))
 
     def show(self) -> None:
         display.show_gates(self.results)
@@ -66,6 +69,7 @@ class Ending:
         for export in self.exports if self.verdict == "pass" else ():
             say("export", str(self.folder.export / PLACES[export.format]))
         say("try it", f"retort chat {shlex.quote(str(self.folder.path))}")
+        say("card", f"{self.folder.model / 'README.md'} has code that asks it as it was trained")
         console.print("\nTo load the model as it was gated:\n")
         console.print(Syntax(self._code, "python", theme="ansi_dark").highlight(self._code), soft_wrap=True)
 
@@ -94,13 +98,17 @@ class Ending:
     def _code(self) -> str:
         return loading_code(self.config, self.model.base, self.model.device, self.folder.model)
 
+    @cached_property
+    def _asking_code(self) -> str:
+        return asking_code(self.trained_on)
+
     @property
     def _training(self) -> str:
         history, best = self._history, self._history.best
         kept = f"; kept step {best['step']:,}, with validation loss {best['validation_loss']:.4f}" if best else ""
         return f"{len(history.rows):,} steps at {history.tokens_per_second():,.0f} tokens/s{kept}"
 
-    def _card(self, adapter: bool, code: str | None = None) -> str:
+    def _card(self, adapter: bool, code: str) -> str:
         config, base = self.config, self.model.base
         header = {
             "library_name": "peft" if adapter else "transformers",
@@ -122,5 +130,5 @@ class Ending:
         for export in self.exports:
             sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
             sections += [display.markdown_table(export.results)] if export.results else []
-        sections += ["## Loading it as it was gated", f"```python\n{code}\n```"] if code else []
+        sections += ["## Using it as it was gated", f"```python\n{code}\n\n{self._asking_code}\n```"]
         return "\n\n".join(sections) + "\n"

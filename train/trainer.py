@@ -1,6 +1,7 @@
 """The one trainer. One dataloader item is one Step; the optimizer, schedule and loss scaling stay TRL's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from retort.step import Step, Term, loss_with
 from train import parallel
 from train.autotune import MemoryAutotuner
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
+from train.tokens import UntrainedTokens
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
 
@@ -41,23 +43,32 @@ class StepTrainer(SFTTrainer):
         config: TrainConfig,
         folder: Path,
         terms: Sequence[Term] = (),
+        untrained: UntrainedTokens | None = None,
     ) -> None:
         engine = autotuner.engine
         self.engine, self.autotuner, self.steps, self.terms = engine, autotuner, steps, terms
+        self.untrained = untrained
         self.last_step: dict[str, float] = {}
         trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
-        for parameter in trained:  # or SFTTrainer would cast QLoRA's adapters to bf16
-            parameter.requires_grad_(False)
-        super().__init__(
-            model=engine.model,
-            args=_arguments(config, engine, len(steps), folder),
-            processing_class=tokenizer,
-            train_dataset=Dataset.from_dict({"step": [0]}),
-            data_collator=_as_inputs,
-        )
-        for parameter in trained:
-            parameter.requires_grad_(True)
+        with _requiring_gradients(trained, False):  # or SFTTrainer would cast QLoRA's adapters to bf16
+            super().__init__(
+                model=engine.model,
+                args=_arguments(config, engine, len(steps), folder),
+                processing_class=tokenizer,
+                train_dataset=Dataset.from_dict({"step": [0]}),
+                data_collator=_as_inputs,
+            )
         self.remove_callback(PrinterCallback)
+
+    def create_optimizer(self, *_: Any, **__: Any) -> torch.optim.Optimizer:
+        # A full run's optimizer lists its frozen towers too, which keeps the numbering of its saved state.
+        is_full = not isinstance(self.model, PeftModel)
+        frozen = [parameter for parameter in self.model.parameters() if is_full and not parameter.requires_grad]
+        with _requiring_gradients(frozen, True):
+            optimizer: torch.optim.Optimizer = super().create_optimizer()
+        if self.untrained:
+            self.untrained.raise_learning_rate(self.model, optimizer, self.args.learning_rate, len(self.steps))
+        return optimizer
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         indices: Any = range(len(self.steps))
@@ -82,7 +93,7 @@ class StepTrainer(SFTTrainer):
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
-            "computed_tokens": sum(team.each(lambda: sum(len(pack.tree) for pack, _ in passes if pack.members))),
+            "computed_tokens": sum(team.each(lambda: sum(engine.computed_tokens(p) for p, _ in passes if p.members))),
             "supervised_tokens": supervised_tokens,
             **{name: value for term in self.terms for name, value in term.figures().items()},
         }
@@ -110,6 +121,8 @@ class StepTrainer(SFTTrainer):
                     torch.save(state, file)
             self._save_scaler(str(folder))
             self.state.save_to_json(str(folder / STATE))
+            if self.untrained:
+                self.untrained.save(folder)
 
         return write
 
@@ -142,6 +155,15 @@ class StepTrainer(SFTTrainer):
 
     def _send_telemetry(self) -> None:
         """Retort sends none."""
+
+
+@contextmanager
+def _requiring_gradients(parameters: Sequence[Tensor], required: bool) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(required)
+    yield
+    for parameter in parameters:
+        parameter.requires_grad_(not required)
 
 
 def _as_inputs(indices: list[int]) -> dict[str, int]:

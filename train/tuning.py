@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from train.autotune import MemoryAutotuner, training_engine
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
 from train.parallel import spread
+from train.tokens import UntrainedTokens
 from train.trainer import StepTrainer
 
 TermMaker = Callable[[], AbstractContextManager[Term]]
@@ -46,6 +48,7 @@ class Tuning:
     compiled: bool
     validation: Validation | None
     terms: Sequence[TermMaker]
+    added_tokens: Sequence[int]  # that the training rows hold
     found_pack_tokens: int | None  # by the run that is resumed
 
     def lead(self, recorder: Recorder) -> bool:
@@ -63,9 +66,10 @@ class Tuning:
         cap_memory(self.device, self.config.train.memory_gib)
         with ExitStack() as stack:
             terms = team.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
-            tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine())
+            untrained = UntrainedTokens(self.base, self.added_tokens)
+            tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine(untrained))
             steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
-            trainer = StepTrainer(autotuner, tokenizer, steps, self.config.train, self.checkpoints, terms)
+            trainer = StepTrainer(autotuner, tokenizer, steps, self.config.train, self.checkpoints, terms, untrained)
             trainer.add_callback(Monitor(trainer, self.validation, recorder))
             if recorder:
                 stack.enter_context(recorder.recording())
@@ -73,11 +77,12 @@ class Tuning:
                 trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed))
         return team.current().was_signalled()
 
-    def _engine(self) -> Engine:
+    def _engine(self, untrained: UntrainedTokens) -> Engine:
         config, device, ranks = self.config, self.device, team.current()
-        model = ranks.everywhere(
-            lambda: load_for_training(self.base, config.method, device, config.seed, self.resumed, config.train.shard)
-        )
+        load = partial(load_for_training, self.base, config.method, device, config.seed, self.resumed)
+        model = ranks.everywhere(lambda: load(config.train.shard, untrained))
+        if names := self.base.encoder.tokenizer.convert_ids_to_tokens(untrained.ids):
+            say("tokens", f"Also training the embeddings of {', '.join(names)}, which the base never learned")
         entry = spread(model, device, ranks, config.train.shard)
         if ranks.size > 1:
             held = "a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"

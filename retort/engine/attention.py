@@ -101,6 +101,12 @@ class _Handle:
 
     key: Tensor
 
+    def __getitem__(self, slices: tuple[slice, ...]) -> "_Handle":
+        """Gemma 4 slices its masks even when it keeps every query."""
+        if any(part.start or part.stop is not None for part in slices):
+            raise NotImplementedError("this model attends with only some of its queries")
+        return self
+
 
 _keys = count()
 _bound: dict[int, tuple[AttentionBackend, MaskRule]] = {}

@@ -15,16 +15,17 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from retort.architecture import has_recurrent_layers
 from retort.console import say
 from retort.encoding import Encoded
 from retort.engine.engine import Engine, ReferenceEngine
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.packing import Ids
+from retort.engine.padded import PaddedEngine
 from retort.engine.probes import CACHED, HIDDEN, LONG_PIECE, Probes, Quantities, local_shard
 from retort.errors import RunError, first_line
 from retort.memory import free_bytes
 
-ATTENTION_ONLY = {"full_attention", "sliding_attention", "chunked_attention"}
 NEGLIGIBLE = 1e-4  # a relative difference that needs no explaining
 NOISE_FACTOR = 4
 BYTES_PER_SCORE = 12  # three fp32 tensors
@@ -36,12 +37,14 @@ def checked(engine: FastEngine, examples: Sequence[Encoded], new_tokens: int = 0
 
     Returns the reference engine if Packs themselves do.
     """
-    reference = ReferenceEngine(
-        engine.model, engine.device, autocast=engine.autocast, team=engine.team, entry=engine.entry
-    )
-    reference.pack_tokens, reference.recomputed_layers = engine.pack_tokens, engine.recomputed_layers
+    reference = ReferenceEngine(engine.model, engine.device, **engine.options)
     sequences = [sequence.ids for example in examples for sequence in example.sequences]
-    if not (objection := _unfit_architecture(engine.causal_lm, max(map(len, sequences)) + new_tokens)):
+    config, longest = engine.decoder.config, max(map(len, sequences)) + new_tokens
+    objection: str | None = "at these lengths, this model's position embeddings depend on the longest example of a Pack"
+    if not _rotary_follows_length(config, longest):
+        if reason := _needs_own_rows(engine.causal_lm, max(longest, engine.pack_tokens)):
+            say("speed", f"Using padded batches, since {reason}.")
+            engine = PaddedEngine.like(engine)
         with _adapters_in_effect(engine):
             objection = _drop_faulty(engine, _Comparison(reference, sequences))
     if objection:
@@ -81,13 +84,13 @@ def _forget_failed_pass(engine: Engine, failure: str) -> None:
         engine.entry.reset_iter_state()
 
 
-def _unfit_architecture(model: PreTrainedModel, longest: int) -> str | None:
-    """Finds the faults that can be too faint, or too rare, for one Pack to show."""
+def _needs_own_rows(model: PreTrainedModel, longest_row: int) -> str | None:
+    """Finds the faults of a shared row that can be too faint, or too rare, for one Pack to show."""
     config = model.config.get_text_config()
-    if getattr(model, "_is_stateful", False) or set(getattr(config, "layer_types", None) or ()) - ATTENTION_ONLY:
-        return "this model has recurrent or convolutional layers, which would mix the examples of a Pack"
-    if _rotary_follows_length(config, longest):
-        return "at these lengths, this model's position embeddings depend on the longest example of a Pack"
+    if has_recurrent_layers(model):
+        return "this model has recurrent or convolutional layers, which would mix the examples of one row"
+    if getattr(config, "attn_temperature_tuning", False) and longest_row + 1 >= config.floor_scale:
+        return "at these lengths, this model scales attention by a token's place in its row"
     return None
 
 

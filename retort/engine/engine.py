@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from retort.architecture import text_decoder
 from retort.device import Device
 from retort.encoding import TokenSequence
 from retort.engine.attention import to_device, without_autocast
@@ -48,18 +49,19 @@ class Engine(ABC):
         *,
         autocast: bool = False,
         pack_tokens: int = 1024,
+        recomputed_layers: int = 0,
         team: Team = SOLO,
         entry: Any = call,
     ) -> None:
         """`entry` is the DDP or FSDP module through which each pass is made."""
         self.model, self.device, self.autocast, self.team, self.entry = model, device, autocast, team, entry
-        self.pack_tokens, self.recomputed_layers = pack_tokens, 0
+        self.pack_tokens, self.recomputed_layers = pack_tokens, recomputed_layers
         self.causal_lm: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
         self.place = torch.device(device.place)
         self.head = Head(self.causal_lm)
         self._own_forward = MethodType(type(self.causal_lm).forward, self.causal_lm)  # whatever a trainer sets on it
-        decoder = self.causal_lm.get_decoder()
-        self.layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.decoder = text_decoder(self.causal_lm)
+        self.layers = [module for module in self.decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
         model.train(model.training)  # PEFT leaves new modules in train mode beside a base in eval mode
 
     def logprobs(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
@@ -86,7 +88,7 @@ class Engine(ABC):
 
         Returns this rank's Packs, each with the log-probabilities of its supervised tokens.
         """
-        packs, found = sorted(self.packs(batch), key=lambda pack: -len(pack.tree)), []
+        packs, found = sorted(self.packs(batch), key=self.computed_tokens, reverse=True), []
         with self.mode(training=True), torch.enable_grad():
             for pack in packs:
                 chunk_loss = loss(pack)
@@ -139,6 +141,19 @@ class Engine(ABC):
 
     @abstractmethod
     def _sample(self, requests: Sequence[Request]) -> Iterator[Request]: ...
+
+    def computed_tokens(self, pack: Pack) -> int:
+        return len(pack.tree)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that set another engine up as this one is."""
+        names = ("autocast", "pack_tokens", "recomputed_layers", "team", "entry")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def stops(self) -> list[int]:
+        return [stop for stop in np.ravel(self.causal_lm.generation_config.eos_token_id).tolist() if stop is not None]
 
     @property
     def is_sharded(self) -> bool:
@@ -213,20 +228,44 @@ class Engine(ABC):
             for (module, name), value in before.items():
                 vars(module)[name] = value
 
-    def _generate(self, request: Request) -> Request:
-        """Writes one answer with transformers' `generate`, which only runs the model: `extend` chooses the tokens."""
+    def _generate_singly(self, requests: Sequence[Request]) -> Iterator[Request]:
+        return (self.generate([request], self.stops)[0] for request in requests)
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        stops: Sequence[int],
+        add: Callable[[Sequence[Request], Tensor], None] = extend,
+    ) -> Sequence[Request]:
+        """Writes a batch of answers with transformers' `generate`, which only runs the model. `add` picks tokens."""
+
+        def is_open(request: Request) -> bool:
+            return not request.ids or (len(request.ids) < request.limit and request.ids[-1] not in stops)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
-            extend([request], logits)
-            return functional.one_hot(torch.tensor(request.ids[-1:]), logits.shape[1]).to(logits)
+            if rows := [row for row, request in enumerate(requests) if is_open(request)]:
+                add([requests[row] for row in rows], logits[rows])
+            tokens = torch.tensor([request.ids[-1] for request in requests])
+            return functional.one_hot(tokens, logits.shape[1]).to(logits)
 
-        prompt, request.started = self.tensor(request.prompt.astype(np.int64))[None], time.perf_counter()
-        settings = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": request.limit, "synced_gpus": False}
-        with torch.no_grad(), self._overriding({(self.causal_lm, "forward"): self._own_forward}):
-            output = self._enter(partial(self.model.generate, input_ids=prompt, logits_processor=[choose], **settings))
-        written = output.shape[1] - len(request.prompt)  # it may have run a step ahead
-        del request.ids[written:], request.logprobs[written:]
-        return request
+        def have_ended(*_: Any, **__: Any) -> Tensor:
+            return self.tensor(np.array([not is_open(request) for request in requests]))
+
+        ids = np.full((len(requests), max(len(request.prompt) for request in requests)), -1)
+        for row, request in enumerate(requests):
+            ids[row, -len(request.prompt) :], request.started = request.prompt, time.perf_counter()
+        inputs = {"input_ids": self.tensor(ids.clip(0)), "attention_mask": self.tensor((ids >= 0).astype(np.int64))}
+        longest = max(request.limit for request in requests)
+        settings = {"max_new_tokens": longest, "eos_token_id": None, "synced_gpus": False}
+        hooks = {"logits_processor": [choose], "stopping_criteria": [have_ended]}
+        overrides = self._layer_overrides(0) | {(self.causal_lm, "forward"): self._own_forward}
+        with torch.no_grad(), self._overriding(overrides):
+            self._enter(partial(self.model.generate, **hooks, **inputs, **settings))
+        return requests
+
+    def _layer_overrides(self, tokens: int) -> Overrides:
+        """Returns the stand-ins for a pass over a row of so many tokens."""
+        return {}
 
 
 def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -251,7 +290,7 @@ class ReferenceEngine(Engine):
 
     def _hidden_states(self, pack: Pack) -> Tensor:
         inputs = map(self._inputs, pack.sequences)
-        return torch.cat([self.causal_lm.base_model(input_ids=ids, use_cache=False)[0][0, at] for ids, at in inputs])
+        return torch.cat([self.decoder(input_ids=ids, use_cache=False)[0][0, at] for ids, at in inputs])
 
     def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
         logits = self._states(pack)
@@ -260,7 +299,7 @@ class ReferenceEngine(Engine):
             return loss(Chunk(slice(None), logits, logprobs, self.tensor(pack.weights))), logprobs.detach()
 
     def _sample(self, requests: Sequence[Request]) -> Iterator[Request]:
-        return map(self._generate, requests)
+        return self._generate_singly(requests)
 
     def _inputs(self, sequence: TokenSequence) -> tuple[Tensor, Tensor]:
         """Returns the ids as a batch of one, and the places that predict the supervised ones."""

@@ -6,7 +6,6 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -88,25 +87,24 @@ class FastEngine(Engine):
 
     def _sample(self, requests: Sequence[Request]) -> Iterator[Request]:
         if Speedup.KV_CACHE not in self.speedups:
-            return map(self._generate, requests)
+            return self._generate_singly(requests)
         self._layer_overrides(0)  # any unpacked weights take their memory before the rest is measured
         own = cache_tokens(self.causal_lm.config.get_text_config(), self.device, free_bytes(self.device))
         tokens = min(self.team.each(lambda: own)) if self.is_sharded else own
-        stops = set(np.ravel(self.causal_lm.generation_config.eos_token_id).tolist())
-        return Decoder(self, stops, MOST_ANSWERS[self.device.kind], tokens).run(requests)
+        return Decoder(self, self.stops, MOST_ANSWERS[self.device.kind], tokens).run(requests)
 
     def _forward(self, ids: Indices, positions: Indices) -> Tensor:
         row = self.tensor(ids[None])
         # With a mask present, transformers adds no rule of its own for restarting positions.
         settings = {"position_ids": self.tensor(positions[None]), "attention_mask": torch.ones_like(row)}
-        return self.causal_lm.base_model(input_ids=row, use_cache=False, **settings).last_hidden_state[0]
+        return self.decoder(input_ids=row, use_cache=False, **settings).last_hidden_state[0]
 
     def _running(self, pack: Pack) -> AbstractContextManager[Any]:
         return self._attending(self.attention_over(pack.tree), len(pack.tree))
 
     @contextmanager
     def _attending(self, backend: AttentionBackend, tokens: int) -> Iterator[None]:
-        config = self.causal_lm.config.get_text_config()
+        config = self.decoder.config
         previous, config._attn_implementation = config._attn_implementation, IMPLEMENTATION
         settings = compiler_settings() if Speedup.COMPILED_LAYERS in self.speedups else nullcontext()
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -25,6 +26,9 @@ def fused_layers(model: nn.Module, dtype: torch.dtype) -> Overrides:
     for module in model.modules():
         if _is_plain_lora(module):
             found[module, "forward"] = partial(_lora, module, dtype)
+        elif isinstance(module, TrainableTokensLayer):
+            tokens = torch.tensor(module.token_indices["default"], device=module.base_layer.weight.device)
+            found[module, "forward_adapters"] = partial(_with_token_rows, module, tokens)
         elif _is_gated(module) and _is_plain_lora(module.down_proj) and not _dropout(module.down_proj):
             found[module, "forward"] = partial(_gated, module, dtype)
         elif (kind := type(module)).__name__.endswith("RMSNorm"):
@@ -105,6 +109,18 @@ def _norm(module: Any, x: Tensor) -> Tensor:
             return functional.rms_norm(x.float(), weight.shape, weight, _epsilon(module))
         # The models round to 16 bits before they apply the weight. Skipping that moves hidden states by up to 6%.
         return weight * functional.rms_norm(x.to(weight.dtype), weight.shape, None, _epsilon(module))
+
+
+def _with_token_rows(layer: Any, tokens: Tensor, x: Tensor, _: Any = None) -> Tensor:
+    """Applies the trained tokens' rows alone. PEFT copies the whole table for them, and takes its whole gradient."""
+    base, rows = layer.base_layer, layer.trainable_tokens_delta["default"].to(layer.base_layer.weight.dtype)
+    output: Tensor = base(x)
+    if isinstance(base, nn.Linear):
+        own = functional.linear(x, rows, None if base.bias is None else base.bias[tokens])
+        return output.index_copy(-1, tokens, own.to(output.dtype))
+    matches = x[..., None] == tokens
+    own, scale = rows[matches.int().argmax(-1)], layer._get_embed_scale()
+    return torch.where(matches.any(-1, keepdim=True), own if scale is None else own * scale.to(own.dtype), output)
 
 
 def _lora(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Sorted by their tokens, sequences are the depth-first walk of a prefix tree. Eac
 that the one before it didn't have, and its *path* lists where in the row all of its tokens lie.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -16,6 +16,7 @@ from retort.encoding import TokenSequence
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
 PASS_COST = 32  # of one more forward pass, in tokens
+PADDED_PASS_COST = 1 / 8  # of a full Pack, since recurrent layers launch many small kernels
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,17 @@ class Pack:
         return replace(Pack.of([sequence], [0]), members=[])
 
 
-def packs_for_rank(sequences: Sequence[TokenSequence], pack_tokens: int, rank: int = 0, ranks: int = 1) -> list[Pack]:
+def packs_for_rank(
+    sequences: Sequence[TokenSequence],
+    pack_tokens: int,
+    rank: int = 0,
+    ranks: int = 1,
+    grouping: Callable[[Sequence[Ids], int], list[list[int]]] | None = None,
+) -> list[Pack]:
     """Every rank gets the same number, some of them idle, since the ranks go through a sharded model in step."""
-    inputs = [_read(sequence) for sequence in sequences]
+    inputs, grouping = [_read(sequence) for sequence in sequences], grouping or group
     shards = [
-        [[shard[at] for at in members] for members in group([inputs[index] for index in shard], pack_tokens)]
+        [[shard[at] for at in members] for members in grouping([inputs[index] for index in shard], pack_tokens)]
         for shard in partition(inputs, ranks)
     ]
     own = [Pack.of(sequences, members) for members in shards[rank]]
@@ -134,6 +141,26 @@ def group(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
         costs = least[first:end] + repeated[first:end]
         begins.append(first + int(costs.argmin()))
         least[end] = costs.min() + PASS_COST
+    return _cut(order, begins)
+
+
+def group_by_length(sequences: Sequence[Ids], limit: int) -> list[list[int]]:
+    """Returns indices of sequences, in groups that hold at most `limit` tokens once padded to their longest.
+
+    The cuts go where padding and further passes add up to the least.
+    """
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+    least, begins = np.zeros(len(order) + 1), [0]
+    for end, width in enumerate((len(sequences[index]) for index in order), 1):
+        first = max(0, end - max(1, limit // width))
+        costs = least[first:end] + width * (end - np.arange(first, end))
+        begins.append(first + int(costs.argmin()))
+        least[end] = costs.min() + limit * PADDED_PASS_COST
+    return _cut(order, begins)
+
+
+def _cut(order: list[int], begins: list[int]) -> list[list[int]]:
+    """Cuts `order` into groups, where the one that ends before `end` starts at begins[end]."""
     groups, end = [], len(order)
     while end:
         groups.append(order[begins[end] : end])

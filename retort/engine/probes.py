@@ -1,6 +1,6 @@
 """The passes that the start-up check makes with each engine, and the quantities that it takes from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from retort.engine.engine import Engine
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.head import cross_entropy
 from retort.engine.packing import Ids, Pack, in_order
+from retort.engine.padded import PaddedEngine
 from retort.engine.sampling import Request
 
 # Of the pieces that get logits and a backward pass. The longer one spans several of a kernel's tiles.
@@ -52,7 +53,7 @@ class Probes:
                 if not isinstance(engine, FastEngine):
                     found[CACHED] = found[HIDDEN][engine.tensor(np.concatenate([rows for _, rows in self.answers]))]
                 elif Speedup.KV_CACHE in engine.speedups:
-                    found[CACHED] = _GivenTokens(engine).hidden_states([(ids, len(rows)) for ids, rows in self.answers])
+                    found[CACHED] = _generated_states(engine, [(ids, len(rows)) for ids, rows in self.answers])
                 if not _trained(engine):
                     by_piece = dict(engine.logprobs(self.pieces))
                     return found | {
@@ -78,22 +79,35 @@ class Probes:
         return {LOGPROBS: [torch.cat([by_piece[at] for at in sorted(by_piece)])], GRADIENTS: gradients}
 
 
+def _generated_states(engine: FastEngine, answers: Sequence[tuple[Ids, int]]) -> Tensor:
+    """Takes each sequence with the count of its last tokens to write, and returns the states that predict those.
+
+    It writes the given tokens instead of choosing them, so that the reference's hidden states are the expected ones.
+    """
+    requests = [Request(at, ids[:-count], count) for at, (ids, count) in enumerate(answers)]
+    found = [list[Tensor]() for _ in answers]
+
+    def add(open_requests: Sequence[Request], hidden: Tensor) -> None:
+        for request, state in zip(open_requests, hidden, strict=True):
+            found[request.index].append(state)
+            request.ids.append(int(answers[request.index][0][len(request.tokens)]))
+
+    if isinstance(engine, PaddedEngine):
+        last: list[Tensor] = []
+        with engine.decoder.register_forward_hook(lambda _, __, output: last.append(output[0][:, -1])):
+            engine.generate(requests, (), lambda some, _: add(some, last.pop()[[request.index for request in some]]))
+    else:
+        list(_GivenTokens(engine, add).run(requests))
+    return torch.stack([state for states in found for state in states])
+
+
 class _GivenTokens(Decoder):
-    """Writes given tokens instead of choosing them, so that the reference's hidden states are the expected ones."""
-
-    def __init__(self, engine: FastEngine) -> None:
+    def __init__(self, engine: FastEngine, add: Callable[[Sequence[Request], Tensor], None]) -> None:
         super().__init__(engine, stops=(), most_answers=3, cache_tokens=2**30)  # so that some prompts have to wait
-
-    def hidden_states(self, answers: Sequence[tuple[Ids, int]]) -> Tensor:
-        """Takes each sequence with the count of its last tokens to write, and returns the states that predict those."""
-        self.sequences, self.found = [ids for ids, _ in answers], [list[Tensor]() for _ in answers]
-        list(self.run([Request(at, ids[:-count], count) for at, (ids, count) in enumerate(answers)]))
-        return torch.stack([state for states in self.found for state in states])
+        self.add = add
 
     def extend(self, requests: Sequence[Request], hidden: Tensor) -> None:
-        for request, state in zip(requests, hidden, strict=True):
-            self.found[request.index].append(state)
-            request.ids.append(int(self.sequences[request.index][len(request.tokens)]))
+        self.add(requests, hidden)
 
 
 def _supervised(ids: Ids, last: int) -> TokenSequence:

@@ -9,9 +9,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
-from retort.base_model import BaseModel
 from retort.device import Device, release_memory
 from retort.loading import load_weights, with_adapter
 from retort.models import LocalModel
@@ -24,7 +22,7 @@ def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:
     base, host = trained.base, Device("cpu", precision)
     if (trained.tuned / "adapter_config.json").is_file():
         # First at the precision that it was trained at, whose rounding the adapter was fitted to.
-        model = load_weights(base, replace(host, precision=trained.device.precision))
+        model = load_weights(base, replace(host, precision=trained.device.precision), for_adapter=trained.tuned)
         if trained.nf4:
             _round_as_trained(model, trained)
         model = with_adapter(model.to(host.dtype), trained.tuned, host).merge_and_unload(safe_merge=True)
@@ -37,7 +35,10 @@ def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:
         model.config.get_text_config().eos_token_id = base.encoder.end_of_turn_id
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    _copy_sentencepiece_model(base, folder)
+    base.copy_processor_files(folder)
+    # transformers no longer saves this file, and without its scores llama.cpp cuts words differently.
+    if sentencepiece := base.find_file("tokenizer.model"):
+        shutil.copyfile(sentencepiece, folder / "tokenizer.model")
     with suppress(FileNotFoundError):
         shutil.copy(trained.tuned / PROVENANCE, folder)
     del model
@@ -50,14 +51,7 @@ def _round_as_trained(model: PreTrainedModel, trained: LocalModel) -> None:
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
-    for name, layer in load_weights(trained.base, trained.device, nf4=True).named_modules():
+    for name, layer in load_weights(trained.base, trained.device, nf4=True, for_adapter=trained.tuned).named_modules():
         if isinstance(layer, Linear4bit):
             rounded, plain = dequantize_4bit(layer.weight.data, layer.weight.quant_state), model.get_submodule(name)
             plain.weight.copy_(rounded.T if isinstance(plain, Conv1D) else rounded)
-
-
-def _copy_sentencepiece_model(base: BaseModel, folder: Path) -> None:
-    """transformers no longer saves it, and without its scores llama.cpp cuts words differently."""
-    with suppress(OSError):
-        if found := cached_file(base.name, "tokenizer.model", revision=base.commit):
-            shutil.copyfile(found, folder / "tokenizer.model")

@@ -1,6 +1,5 @@
 """An Ollama Modelfile. Ollama takes Go templates, so the chat template is rewritten from what it renders."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from retort.example import Example
 from retort.rendering import TemplateMismatch
 
 _SLOT = "Zq7slot"
+_ESCAPES = {'"': r"\x22", "\\": r"\\", "\n": r"\n"}
 USUAL_CONTEXT = 4096
 
 
@@ -79,7 +79,14 @@ def modelfile(encoder: Encoder, gguf: str, rows: Sequence[Example], system: str,
     ]
     parameters = {"temperature": 0, "repeat_penalty": 1, "num_ctx": max(USUAL_CONTEXT, 2 * longest)}
     lines = [f"FROM ./{gguf}", 'TEMPLATE """' + "\n".join(template) + '"""']
+    if system and fits_a_modelfile(system):  # newer releases may use the GGUF's template in place of this one
+        lines.append(f'SYSTEM """{system}"""')
     return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters.items()), ""])
+
+
+def fits_a_modelfile(text: str) -> bool:
+    """Its quotes have no escapes: a line that ends in three closes them. Unprintable characters are dropped."""
+    return not re.search(r'"""\s*[\r\n]', text) and re.sub(r"[\n\r\t]", "", text).isprintable()
 
 
 def _around(encoder: Encoder, *roles: str) -> list[str]:
@@ -92,5 +99,5 @@ def _around(encoder: Encoder, *roles: str) -> list[str]:
 
 def _literal(text: str) -> str:
     """A Go string, with no quote that could end the Modelfile's own."""
-    escaped = "".join(r"\x22" if c == '"' else json.dumps(c, ensure_ascii=False)[1:-1] for c in text)
+    escaped = "".join(_ESCAPES.get(c) or (c if c.isprintable() else rf"\U{ord(c):08x}") for c in text)
     return '{{ "' + escaped + '" }}' if text else ""

@@ -22,7 +22,7 @@ from retort.models import GgufModel, LocalModel
 from retort.run_folder import RunFolder
 from train.export.compare import Comparison, Original
 from train.export.merged import write_merged
-from train.export.modelfile import modelfile
+from train.export.modelfile import fits_a_modelfile, modelfile
 
 PLACES = {"merged": "merged", "gguf": "model.gguf"}
 LOSSLESS = 1e-3  # the largest difference in a log-probability
@@ -162,6 +162,9 @@ class Exporter:
         system, longest = usual_system_prompt(self.data.train.examples), max(self.data.train.lengths)
         if text := modelfile(self.trained.encoder, PLACES["gguf"], self.original.rows, system, longest):
             write_text(self.folder.export / "Modelfile", text)
+            if not fits_a_modelfile(system):
+                note = "A Modelfile's SYSTEM line can't quote this system prompt, so send it with each request."
+                say("export", note, "yellow")
         else:
             say(
                 "export",

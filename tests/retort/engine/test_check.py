@@ -156,8 +156,6 @@ def test_logits_and_backward_passes_stay_small_however_long_the_rows_are():
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent or convolutional"),
-        ("mamba", {}, "recurrent or convolutional"),
         ("bloom", {}, "with Packs"),
         (
             "llama",
