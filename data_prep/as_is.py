@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from data_prep.formats import Columns, find_columns, to_example
+from data_prep.columns import Columns, find_columns
+from data_prep.formats import read_row
 from data_prep.read import read_records
-from data_prep.records import BadRow
+from data_prep.records import BadRow, SetAside
 from retort.config import DataConfig
 from retort.errors import InputError
 from retort.example import Example
@@ -26,7 +27,8 @@ def read_as_is(key: str, names: Sequence[str], data: DataConfig, *, with_system:
     system = read_users_text("data.system_file", data.system_file).strip() if with_system and data.system_file else ""
     found = AsIs([], set())
     for source in resolve_sources(key, names, "test"):
-        for record in read_records(source, lambda header: _is_header(header, data)):
+        encoding = data.encoding if key.startswith("data.") else None
+        for record in read_records(source, lambda header: _is_header(header, data), encoding):
             place = f"{source.name}:{record.line}"
             try:
                 if isinstance(record.fields, BadRow):
@@ -36,6 +38,8 @@ def read_as_is(key: str, names: Sequence[str], data: DataConfig, *, with_system:
                 found.answer_columns.update(columns.completion)
             except BadRow as problem:
                 raise InputError(f"{key}: {place}: {problem}.") from problem
+            except SetAside as reason:
+                raise InputError(f"{key}: {place}: it can't be tested on ({reason}). Remove the row.") from reason
     if not found.examples:
         raise InputError(f"{key}: {', '.join(names)} has no rows.")
     return found
@@ -56,7 +60,7 @@ def _is_header(names: Sequence[str], data: DataConfig) -> bool:
 
 
 def _example(place: str, fields: dict[str, Any], columns: Columns, system: str) -> Example:
-    example = to_example(place, fields, columns)
+    example = read_row(place, fields, columns).example
     messages = list(example.messages)
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise BadRow("its prompt is empty")

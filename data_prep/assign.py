@@ -1,11 +1,15 @@
-"""Giving each usable row its part, so that nothing held out has a relative in train."""
+"""Giving each usable row its part, so that nothing held out has a near-duplicate in train."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from data_prep import twins
+from data_prep.overlap import Overlap, overlaps, refuse_large_overlap
 from data_prep.screen import Row
 from data_prep.split import Group, split
 from data_prep.spool import Spool
@@ -14,29 +18,32 @@ from retort.engine.packing import Indices
 from retort.errors import InputError
 from retort.example import Example
 
-PRECEDENCE = {"train": 0, "validation": 1, "test": 2}
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    row: Row
+    place: str  # its part, or the reason it has none
+    match: Row | None = None  # the held-out row that it overlaps
 
 
-def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed: int) -> Iterator[tuple[Row, str]]:
-    """Each row with its part, or with the reason it has none. The order depends on the rows' contents alone."""
+def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed: int) -> Iterator[Placed]:
+    """Yields every row. The order depends on the rows' contents alone."""
     rows = sorted(rows, key=lambda row: (row.content_key, row.meta_key))
-    labels = _relatives(rows, examples).tolist()
-    highest: dict[int, int] = {}
-    for row, label in zip(rows, labels, strict=True):
-        highest[label] = max(highest.get(label, 0), PRECEDENCE[row.part])
+    alike = _alike(rows, examples)
+    found: dict[int, Overlap] = overlaps(rows, alike.tolist(), examples, data)
+    refuse_large_overlap(rows, found, data)
+    repeats = _repeats(rows) if data.deduplicate else set()
 
     pool: dict[int, list[Row]] = {}
-    seen = dict.fromkeys(PRECEDENCE, -1)
-    for row, label in zip(rows, labels, strict=True):
-        if PRECEDENCE[row.part] < highest[label]:
-            yield row, "twin_of_held_out"
-        elif data.deduplicate and seen[row.part] == row.content_key:
-            yield row, "duplicate"
+    for at, (row, label) in enumerate(zip(rows, _relatives(rows, alike).tolist(), strict=True)):
+        if at in found:
+            yield Placed(row, "twin_of_held_out", found[at].match)
+        elif at in repeats:
+            yield Placed(row, "duplicate")
         elif row.part == "train":
             pool.setdefault(label, []).append(row)
         else:
-            yield row, row.part
-        seen[row.part] = row.content_key
+            yield Placed(row, row.part)
 
     groups = [Group(members[0].content_key, len(members), _usual_stratum(members)) for members in pool.values()]
     if len({group.stratum for group in groups}) > max(1, sum(group.size for group in groups) / 2):
@@ -44,23 +51,43 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
             f"data.stratify: most rows have a value of {data.stratify} all their own. Name a coarser column."
         )
     for members, part in zip(pool.values(), split(groups, data.shares, seed), strict=True):
-        yield from ((row, part) for row in members)
+        yield from (Placed(row, part) for row in members)
+
+
+def _repeats(rows: Sequence[Row]) -> set[int]:
+    """Returns the places of the copies to drop. A prompt's different answers keep their proportions exactly."""
+    counts = Counter(row.prompt_key for row in rows)
+    repeated = [at for at, row in enumerate(rows) if counts[row.prompt_key] > 1]
+
+    def prompt(at: int) -> tuple[str, int]:
+        return rows[at].part, rows[at].prompt_key
+
+    dropped: set[int] = set()
+    for _, places in groupby(sorted(repeated, key=prompt), key=prompt):
+        answers = [list(copies) for _, copies in groupby(places, key=lambda at: rows[at].content_key)]
+        divisor = math.gcd(*map(len, answers))
+        dropped.update(at for copies in answers for at in copies[len(copies) // divisor :])
+    return dropped
 
 
 def _usual_stratum(members: Sequence[Row]) -> str:
     return members[0].stratum if len(members) == 1 else Counter(row.stratum for row in members).most_common(1)[0][0]
 
 
-def _relatives(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
-    """Rows are related by twin prompts, by the keep_together column, or by one being the start of the other."""
+def _alike(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
+    """Returns, for each row, the place of one row that stands for all those whose prompts are like its own."""
     keys = np.array([row.twin_key for row in rows], dtype=np.uint64)
     _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
     twin_groups = twins.twin_groups(
         [rows[first].signatures for first in distinct],
         lambda prompt: twins.asked(examples[rows[distinct[prompt]].index], with_system=True),
     )
-    first, second = list(range(len(rows))), distinct[twin_groups[prompt_of]].tolist()
+    return distinct[twin_groups[prompt_of]]
 
+
+def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:
+    """Rows are related by alike prompts, by the keep_together column, or by one being the start of the other."""
+    first, second = list(range(len(rows))), alike.tolist()
     whole = {row.content_key: at for at, row in enumerate(rows)} if any(row.earlier_keys for row in rows) else {}
     owners: dict[str, int] = {}
     for at, row in enumerate(rows):

@@ -1,89 +1,170 @@
-"""OpenAI's and ShareGPT's messages and tools, in the one shape that chat templates take."""
+"""Messages and tools as the usual APIs and data sets write them, in the one shape that chat templates take."""
 
 from typing import Any
 
-from data_prep.records import BadRow, as_text, parse_json
+from data_prep import marks
+from data_prep.parts import TEXT_ONLY, Content, is_parts, kind_of, read_call, read_content, read_parts, reasoning_text
+from data_prep.records import BadRow, as_text, first_of, parse_cell
 from retort.example import Message
 
 MAX_MESSAGES = 1000
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
+CONTENT_KEYS = ("content", "value", "parts")
+CALL_KEYS = ("tool_calls", "toolcalls", "function_call")
+REASONING_KEYS = (*marks.REASONING, "reasoning_details", "thinking_blocks")
+READ_KEYS = {"role", "from", "type", "name", "tool_call_id", "refusal", *CONTENT_KEYS, *CALL_KEYS, *REASONING_KEYS}
 
 
-def chat_messages(value: Any, column: str) -> list[Message]:
-    return [_message(_lowered(message)) for message in _objects(value, column)]
+def chat_messages(value: Any, column: str, unused: set[str]) -> list[Message]:
+    """Reads a list of messages, and adds to `unused` the keys that it passed over."""
+    messages: list[Message] = []
+    continues = False
+    for given in _objects(value, column):
+        if is_item := _is_item(given):
+            new = _from_content("assistant", read_parts([given]))
+        else:
+            given = _flattened(given)
+            new = _messages(given)
+            unused.update(f"{column}[].{key}" for key in given.keys() - READ_KEYS - marks.ON_A_TURN if given[key])
+        # OpenAI's Responses API gives a turn's reasoning, text and calls as an item each.
+        if messages and new and messages[-1]["role"] == new[0]["role"] == "assistant" and (is_item or continues):
+            new[0] = joined(messages.pop(), new[0])
+        messages, continues = [*messages, *new], is_item
+    return messages
 
 
-def history_messages(value: Any) -> list[Message]:
+def is_message(value: Any) -> bool:
+    """Says whether this has a known speaker and something said. Other JSON may have a role, such as admin."""
+    if not isinstance(value, dict):
+        return False
+    given = _flattened(value)
+    return _speaker(given) in _ROLE_OF and any(key in given for key in (*CONTENT_KEYS, *CALL_KEYS))
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(is_message(item) or _is_api_item(item) for item in value)
+
+
+def joined(first: Message, second: Message) -> Message:
+    """Returns one assistant turn that holds both."""
+    keys = [key for key in ("content", "reasoning_content", "tool_calls") if key in first and key in second]
+    return first | second | {key: first[key] + second[key] for key in keys}
+
+
+def history_messages(value: Any, unused: set[str]) -> list[Message]:
     """Alpaca's earlier turns: [[prompt, answer], …]."""
     pairs = _list(value, "history")
     if all(isinstance(pair, dict) for pair in pairs):
-        return chat_messages(pairs, "history")
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return chat_messages(pairs, "history", unused)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise BadRow("history must be a list of [prompt, answer] pairs")
     roles = ("user", "assistant")
     return [{"role": role, "content": as_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def tool_schemas(value: Any) -> list[dict[str, Any]] | None:
-    functions = [tool.get("function", tool) for tool in _objects(value, "tools")]
-    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+def tool_schemas(value: Any) -> list[dict[str, Any]]:
+    value = parse_cell(value, "tools")
+    if isinstance(value, dict) and value.keys() & {"tools", "functionCallingConfig"}:  # a toolConfig
+        value = value.get("tools")
+    functions: list[Any] = []
+    for tool in _objects(value, "tools"):
+        if declared := first_of(tool, "functionDeclarations", "function_declarations"):
+            functions += map(_with_json_types, _objects(declared, "tools"))
+        elif "cachePoint" not in tool:
+            functions.append(first_of(tool, "function", "toolSpec") or tool)
+    return [{"type": "function", "function": _function(function)} for function in functions]
+
+
+def _function(given: Any) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("name"), str):
         raise BadRow("each tool must be a function with a name")
-    without_type = [{key: item for key, item in function.items() if key != "type"} for function in functions]
-    return [{"type": "function", "function": function} for function in without_type] or None
+    function = {}
+    for key, value in given.items():
+        if key in ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema"):
+            function["parameters"] = value["json"] if isinstance(value, dict) and set(value) == {"json"} else value
+        elif key not in ("type", "cache_control"):
+            function[key] = value
+    return function
 
 
-def _message(given: dict[str, Any]) -> Message:
-    speaker = as_text(given.get("role") or given.get("from")).strip().casefold()
-    if speaker not in _ROLE_OF:
+def _with_json_types(schema: Any) -> Any:
+    """Gemini writes OBJECT for JSON Schema's object."""
+    if isinstance(schema, dict):
+        return {k: v.lower() if k == "type" and isinstance(v, str) else _with_json_types(v) for k, v in schema.items()}
+    return list(map(_with_json_types, schema)) if isinstance(schema, list) else schema
+
+
+def _messages(given: dict[str, Any]) -> list[Message]:
+    """One message, or several where it holds tools' results."""
+    if (speaker := _speaker(given)) not in _ROLE_OF:
         raise BadRow(f"a message's role is missing, or is not one of {', '.join(_ROLE_OF)}")
-    content = given.get("content", given.get("value"))
-    calls = content if speaker == "function_call" else given.get("tool_calls") or given.get("function_call")
-    if not calls and "content" not in given and "value" not in given:
+    role, said = _ROLE_OF[speaker], first_of(given, *CONTENT_KEYS, "refusal")
+    calls = said if speaker == "function_call" else next(filter(None, map(given.get, CALL_KEYS)), None)
+    if not calls and not any(key in given for key in CONTENT_KEYS):
         raise BadRow("a message has no content")
-    text = "" if speaker == "function_call" else _content(content, speaker)
-    message: Message = {"role": _ROLE_OF[speaker], "content": text}
-    if calls:
-        message["tool_calls"] = [_call(call) for call in _objects(calls, "a tool call", lone=True)]
-    message |= {key: as_text(given[key]) for key in ("name", "tool_call_id", "reasoning_content") if given.get(key)}
-    if given.get("weight") not in (None, 0, 1):
-        raise BadRow("a message's weight must be 0 or 1")
-    return message | ({"weight": 0} if given.get("weight") == 0 else {})
+    if media := next((key for key in marks.MEDIA if given.get(key)), None):
+        raise BadRow(f"a message has {media}; {TEXT_ONLY}")
+    said = [said] if said is given.get("parts") and isinstance(said, dict) else said
+    if speaker == "function_call":
+        content = Content()
+    elif isinstance(said, list) and ("parts" in given or any(kind_of(part) == "result" for part in said)):
+        content = read_parts(said)
+    else:
+        content = read_content(said, is_result=role == "tool")
+    content.calls = content.calls or [read_call(call) for call in _objects(calls, "a tool call", lone=True)]
+    thoughts = (reasoning_text(given.get(key)) for key in REASONING_KEYS)
+    content.reasoning = content.reasoning or next(filter(None, thoughts), "")
+    about: Message = {key: as_text(given[key]) for key in ("name", "tool_call_id") if given.get(key)}
+    about |= {"weight": 0} if marks.is_marked_untrained(given) and role == "assistant" else {}
+    return _from_content(role, content, about)
 
 
-def _content(value: Any, speaker: str) -> str:
-    is_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
-    if not is_parts:
-        return as_text(value)
-    if all(isinstance(part.get("text"), str) for part in value):
-        return "".join(part["text"] for part in value)
-    if _ROLE_OF[speaker] == "tool":  # a result that merely looks like parts
-        return as_text(value)
-    raise BadRow("a message has a part that is not text, such as an image; Retort trains on text only")
+def _from_content(role: str, content: Content, about: Message | None = None) -> list[Message]:
+    if content.results and not (content.text or content.calls):
+        return content.results
+    message: Message = {"role": role, "content": content.text}
+    message |= {"tool_calls": content.calls} if content.calls else {}
+    message |= {"reasoning_content": content.reasoning} if content.reasoning else {}
+    if content.results and role == "assistant":
+        raise BadRow("an answer holds a tool's result, which the model didn't write; give that its own message")
+    return [*content.results, message | (about or {})]
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    function = given.get("function", given)
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call has no name")
-    # Templates write arguments as JSON, so OpenAI's string would be quoted twice.
-    arguments = function.get("arguments", function.get("parameters")) or {}
-    arguments = parse_json(arguments, "a tool call's arguments") if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise BadRow("a tool call's arguments must be a JSON object")
-    identified = {"id": given["id"]} if given.get("id") else {}
-    return identified | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _speaker(given: dict[str, Any]) -> str:
+    if speaker := given.get("role") or given.get("from"):
+        return as_text(speaker).strip().casefold()
+    if given.get("type") in ("system", "human", "ai", "tool") and "content" in given:  # LangChain
+        return str(given["type"])
+    return "user" if given.keys() == {"parts"} and is_parts(given["parts"]) else ""  # Gemini's only turn needs no role
+
+
+def _is_item(given: dict[str, Any]) -> bool:
+    return "role" not in given and "type" in given and kind_of(given) in ("reasoning", "call", "result")
+
+
+def _is_api_item(value: Any) -> bool:
+    return isinstance(value, dict) and _is_item(value) and "call_id" in value
+
+
+def _flattened(message: dict[str, Any]) -> dict[str, Any]:
+    """Lowers the keys' case, and lifts the fields that LangChain nests."""
+    if "lc" in message and isinstance(message.get("kwargs"), dict):
+        message = message["kwargs"]
+    elif message.keys() == {"type", "data"} and isinstance(message["data"], dict):
+        message = message["data"] | {"type": message["type"]}
+    own = {str(key).strip().casefold(): value for key, value in message.items()}
+    more = own.pop("additional_kwargs", None)
+    return own | {key: value for key, value in more.items() if not own.get(key)} if isinstance(more, dict) else own
 
 
 def _list(value: Any, what: str, lone: bool = False) -> list[Any]:
-    if isinstance(value, str):  # a table's cell, or ShareGPT's tools
-        value = parse_json(value, what) if value.strip() else None
-    if value is None:
+    if (value := parse_cell(value, what)) is None:
         return []
     if lone and isinstance(value, dict):
         return [value]
@@ -99,7 +180,3 @@ def _objects(value: Any, what: str, lone: bool = False) -> list[dict[str, Any]]:
     if not all(isinstance(item, dict) for item in items):
         raise BadRow(f"{what} must be a list of objects")
     return items
-
-
-def _lowered(message: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().casefold(): value for key, value in message.items()}

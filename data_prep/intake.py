@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from data_prep.formats import names_the_columns
+from data_prep.columns import names_the_columns
+from data_prep.marks import VerdictTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
 from data_prep.privacy import ContactTally
@@ -25,6 +26,7 @@ USUAL_MAX_LENGTH = 2048
 TOO_LONG_SHARE = 0.05
 PROBLEMS_SHOWN = 20
 VALUES_SHOWN = 10
+MOST_UNUSED = 200  # columns that are named
 
 
 class Intake:
@@ -38,6 +40,9 @@ class Intake:
         self.encoded: Spool[Encoded] = Spool()
         self.columns: dict[str, None] = {}
         self.answer_columns: set[str] = set()
+        self.unused: dict[str, None] = {}
+        self.with_reasoning = 0
+        self.verdicts = VerdictTally()
         self.contacts = ContactTally(data.privacy)
         self._problems: list[Screened] = []
         self._too_long: dict[str, list[int]] = {}
@@ -59,16 +64,16 @@ class Intake:
         self._refuse_idle_filters()
         for part, lengths in () if drops_long_rows else self._too_long.items():
             self._refuse_too_many_long_rows(part, sorted(lengths))
+        self.verdicts.refuse_doubtful()
         self.contacts.refuse_doubtful(len(self.rows))
         return self
 
     def _records(self) -> Iterator[tuple[str, str, Record]]:
+        is_header = partial(names_the_columns, data=self.data, needs_answer=self.needs_answers)
         for part, sources in data_sources(self.data).items():
             for source in sources:
                 record = None
-                for record in read_records(
-                    source, partial(names_the_columns, data=self.data, needs_answer=self.needs_answers)
-                ):
+                for record in read_records(source, is_header, self.data.encoding):
                     yield part, source.name, record
                 if record is None and len(sources) == 1:
                     raise InputError(f"{source.name} has no rows.")
@@ -85,6 +90,8 @@ class Intake:
             self._problems.append(result)
         if result.set_aside == "too_long":
             self._too_long.setdefault(result.part, []).append(result.length)
+        if self.needs_answers:
+            self.verdicts.add(result.verdicts, result.answer_key)
         if (row := result.row) is None:
             self.rejected.append(Rejection(result.file, result.line, result.set_aside or "unreadable"))
             return
@@ -93,6 +100,8 @@ class Intake:
         self.encoded.append(result.encoded)
         self.rows.append(row)
         self.columns[result.columns] = None
+        self.unused |= dict.fromkeys(result.unused if len(self.unused) < MOST_UNUSED else ())
+        self.with_reasoning += result.has_reasoning
         self.answer_columns.update(result.answer_columns)
         self.contacts.volunteered.update(result.volunteered)
         self.contacts.from_system |= result.from_system

@@ -30,11 +30,12 @@ def prepare_anew(
 ) -> Prepared:
     intake = Intake(data, base, needs_answers).run(drops_long_rows)
     parts: dict[str, list[Row]] = {name: [] for name in PARTS}
-    for row, place in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
-        if place in parts:
-            parts[place].append(row)
+    for placed in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
+        if placed.place in parts:
+            parts[placed.place].append(placed.row)
         else:
-            intake.rejected.append(Rejection(row.file, row.line, place))
+            match = placed.match and f"{placed.match.file}:{placed.match.line}"
+            intake.rejected.append(Rejection(placed.row.file, placed.row.line, placed.place, match or None))
     _refuse_empty(parts, intake)
     train, validation, test = (_part(parts[name], intake) for name in PARTS)
     rejected = sorted(intake.rejected, key=lambda rejection: (rejection.file, rejection.line))

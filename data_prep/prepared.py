@@ -22,11 +22,15 @@ class Rejection:
     file: str
     line: int
     reason: str
+    matches: str | None = None  # the held-out row that it is a near-duplicate of
 
     @staticmethod
-    def of(example: Example, reason: str) -> "Rejection":
+    def of(example: Example, reason: str, matches: str | None = None) -> "Rejection":
         file, _, line = example.id.rpartition(":")
-        return Rejection(file, int(line), reason)
+        return Rejection(file, int(line), reason, matches)
+
+    def as_row(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Prepared:
         with whole(folder) as partial:
             for name, part in self.parts.items():
                 write_jsonl(partial / f"{name}.jsonl", (example.as_row() for example in part.examples))
-            write_jsonl(partial / "rejected.jsonl", map(asdict, self.rejected))
+            write_jsonl(partial / "rejected.jsonl", map(Rejection.as_row, self.rejected))
             write_json(partial / "report.json", self.report)
 
     @staticmethod

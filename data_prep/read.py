@@ -5,52 +5,64 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from data_prep.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Record, checked, parse_json
 from data_prep.tables import IsHeader, table_records
 from retort.errors import InputError, first_line
+from retort.files import decoded
 from retort.sources import SUFFIXES, Source, data_suffix
 
 MAX_JSON_FILE_CHARACTERS = 2**30
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 
-def read_records(source: Source, is_header: IsHeader) -> Iterator[Record]:
-    suffix = data_suffix(source.path)
+def read_records(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
+    """Text is in `encoding`, or else UTF-8, unless the file starts with a byte-order mark."""
+    name, suffix = source.name, data_suffix(source.path)
     if suffix not in SUFFIXES:
-        raise InputError(
-            f"{source.name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those."
-        )
+        raise InputError(f"{name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those.")
     opener: Any = gzip.open if source.path.suffix.lower() == ".gz" else open
     try:
-        if suffix == ".parquet":
-            with opener(source.path, "rb") as file:
-                yield from _parquet(file)
-            return
-        with opener(source.path, "rt", encoding="utf-8-sig") as file:
-            if suffix == ".json":
-                yield from _json(source.name, file)
-            elif suffix in (".csv", ".tsv"):
-                yield from table_records(source.name, _lines(source.name, file), is_header)
+        with opener(source.path, "rb") as file:
+            if suffix == ".parquet":
+                from data_prep.parquet import parquet_records  # these two are slow to import
+
+                yield from parquet_records(name, file)
+            elif suffix == ".xlsx":
+                from data_prep.workbooks import workbook_records
+
+                yield from workbook_records(name, file, is_header)
+            elif suffix == ".json":
+                yield from _json(name, decoded(file, encoding))
+            elif suffix in (".jsonl", ".ndjson"):
+                yield from _jsonl(name, _lines(name, decoded(file, encoding)))
             else:
-                yield from _jsonl(source.name, _lines(source.name, file))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source.name} is not UTF-8 text. Save it again as UTF-8 (in Excel: CSV UTF-8).") from error
+                yield from table_records(name, _lines(name, decoded(file, encoding)), is_header)
+    except UnicodeError as error:
+        raise InputError(
+            f"{name} is not {encoding or 'UTF-8'} text. Save it again as UTF-8 (in Excel: CSV UTF-8). Or, for "
+            "data.path, data.validation and data.test, name its code page, as in data.encoding=cp1252."
+        ) from error
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
-        raise InputError(f"{source.name} can't be read: {first_line(error)}") from error
+        raise InputError(f"{name} can't be read: {first_line(error)}") from error
 
 
-def _lines(name: str, file: TextIO) -> Iterator[str]:
-    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
-        if len(text) > MAX_ROW_CHARACTERS + 1:
-            raise InputError(f"{name}:{line}: {TOO_LARGE}.")
-        if "\0" in text:
-            raise InputError(f"{name}:{line}: it holds NUL bytes, as UTF-16 does. Save it again as UTF-8 text.")
-        yield text
+def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
+    count, pending = 0, ""
+    for chunk in chunks:
+        *lines, pending = (pending + chunk).split("\n")
+        for line, text in enumerate([*lines, pending], count + 1):
+            if len(text) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{name}:{line}: {TOO_LARGE}.")
+            if "\0" in text:
+                raise InputError(f"{name}:{line}: it holds NUL bytes, as UTF-16 does. Save it again as UTF-8 text.")
+        count += len(lines)
+        yield from (text + "\n" for text in lines)
+    if pending:
+        yield pending
 
 
 def _jsonl(name: str, lines: Iterator[str]) -> Iterator[Record]:
@@ -65,11 +77,13 @@ def _jsonl(name: str, lines: Iterator[str]) -> Iterator[Record]:
                 yield Record(line, problem)
 
 
-def _json(name: str, file: TextIO) -> Iterator[Record]:
+def _json(name: str, chunks: Iterator[str]) -> Iterator[Record]:
     """An array of objects, or objects one after another. They are parsed one by one, to know their lines."""
-    text = file.read(MAX_JSON_FILE_CHARACTERS + 1)
-    if len(text) > MAX_JSON_FILE_CHARACTERS:
-        raise InputError(f"{name} is over the limit of 1 GiB for a .json file. Save it as .jsonl, which has none.")
+    text = ""
+    for chunk in chunks:
+        text += chunk
+        if len(text) > MAX_JSON_FILE_CHARACTERS:
+            raise InputError(f"{name} is over the limit of 1 GiB for a .json file. Save it as .jsonl, which has none.")
 
     def skip_space(place: int) -> int:
         return _SPACE.match(text, place).end()  # type: ignore[union-attr]
@@ -104,38 +118,6 @@ def _is_column(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(str.isdecimal, value))
     return isinstance(value, list) and len(value) > 1 and not any(isinstance(cell, dict) for cell in value)
-
-
-def _parquet(file: Any) -> Iterator[Record]:
-    table = pyarrow.parquet.ParquetFile(file)
-    # The datasets library stores a class label as a number, and its name in the schema.
-    described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {}).items()
-    labels = {
-        name: dict(enumerate(f["names"]))
-        for name, f in features
-        if isinstance(f, dict) and f.get("_type") == "ClassLabel"
-    }
-    batches = table.iter_batches(batch_size=1024)
-    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        try:
-            # Through JSON, so that dates and decimals become the text that they print as.
-            fields = {name: _without_nulls(value) for name, value in row.items()}
-            fields |= {name: names.get(row[name]) for name, names in labels.items()}
-            yield _record(number, parse_json(json.dumps(fields, ensure_ascii=False, default=_printed)))
-        except BadRow as problem:
-            yield Record(number, problem)
-
-
-def _printed(value: Any) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _record(line: int, value: Any) -> Record:

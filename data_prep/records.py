@@ -1,7 +1,10 @@
 """What every reader yields, the limits they share, and how column names compare."""
 
+import ast
 import json
 import re
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +17,10 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
 class BadRow(Exception):
     """Why a row can't be read. It never holds the row's text."""
+
+
+class SetAside(Exception):
+    """The row is readable, and not one to train on. Its argument is the reason, as rejected.jsonl gives it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +40,11 @@ def cell(fields: dict[str, Any], column: str, missing: Any = None) -> Any:
     nested = [fields[name] for name in ("meta", "metadata") if isinstance(fields.get(name), dict)]
     key = column_key(column)
     return next((v for place in (fields, *nested) for name, v in place.items() if column_key(name) == key), missing)
+
+
+def first_of(fields: dict[str, Any], *keys: str) -> Any:
+    """Returns the first of these keys' values that is there and not null."""
+    return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
 def as_text(value: Any) -> str:
@@ -60,6 +72,21 @@ def parse_json(text: str, what: str = "the line") -> Any:
     except ValueError as error:
         raise BadRow(f"{what} holds a number too long to read") from error
     return checked(value, text)
+
+
+def parse_cell(value: Any, what: str) -> Any:
+    """Parses text that holds a list or an object: as JSON, or as pandas writes one. Other values pass through."""
+    if not isinstance(value, str) or not value.strip():
+        return None if isinstance(value, str) else value
+    try:
+        parsed = parse_json(value, what)
+    except BadRow:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of escapes that Python doesn't know
+            return parse_json(json.dumps(ast.literal_eval(value.strip())), what)
+        raise
+    is_encoded_twice = isinstance(parsed, str) and parsed.startswith(("[", "{"))
+    return parse_cell(parsed, what) if is_encoded_twice else parsed
 
 
 def checked(value: Any, text: str) -> Any:

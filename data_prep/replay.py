@@ -25,6 +25,8 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         validation=0,
         test=HELD_OUT_SHARE,
         max_length=wanted.max_length or task.report["max_length"],
+        reasoning=config.data.reasoning,
+        ignore=config.data.ignore,
         skip_unreadable=config.data.skip_unreadable,
         privacy=config.data.privacy,
     )
@@ -43,7 +45,8 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
     held_out = [at for at in drawn if twins.asked(rows.examples[at], with_system=False) not in taught][:MOST_HELD_OUT]
     test, others = rows.only(held_out), rows.only(sorted(set(range(len(rows))) - set(held_out)))
     related = twins.among(others.examples, [*task.validation.examples, *task.test.examples, *test.examples])
-    rejected = [*general.rejected, *(Rejection.of(others.examples[at], "twin_of_held_out") for at in sorted(related))]
+    dropped = [Rejection.of(others.examples[at], "twin_of_held_out", match) for at, match in related.items()]
+    rejected = [*general.rejected, *dropped]
     train = others.only([at for at in range(len(others)) if at not in related])
     if not train or not test:
         raise InputError("replay.path: its rows repeat the task's. Replay needs other, general data.")

@@ -28,6 +28,9 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
         "rejected": _counted(rejection.reason for rejection in intake.rejected),
         "columns": list(intake.columns),
         "answer_columns": sorted(intake.answer_columns),
+        "unused_columns": [name for name in intake.unused if name not in intake.verdicts.honoured],
+        "verdict_columns": list(intake.verdicts.honoured),
+        "rows_with_reasoning": intake.with_reasoning,
         "max_length": intake.max_length,
         "tokens": _lengths(kept),
         "privacy": {
@@ -51,6 +54,12 @@ def show_report(report: Mapping[str, Any]) -> None:
     if rejected:
         say("", f"set aside: {counted(rejected)}")
     say("", "; ".join(report["columns"]))
+    if unused := report.get("unused_columns"):
+        say("", f"not trained on: {', '.join(unused)}")
+    for column in report.get("verdict_columns", ()):
+        say("", f"{column} marks answers not to learn; if it means something else, set data.ignore={column}")
+    if reasoned := report.get("rows_with_reasoning"):
+        say("", f"reasoning is trained in {reasoned:,} rows; data.reasoning=remove leaves it out")
     lengths = ", ".join(f"{name} {tokens[name]:,}" for name in ("median", "p95", "p99", "longest"))
     say("tokens", f"a row: {lengths}; {tokens['trained_share']:.0%} are trained on")
     if replaced := privacy["rows_with_stand_ins"]:

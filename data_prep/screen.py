@@ -4,20 +4,23 @@ import json
 import pickle
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import xxhash
 
-from data_prep import twins
-from data_prep.formats import find_columns, to_example
+from data_prep import marks, twins
+from data_prep.columns import find_columns
+from data_prep.formats import Reading, read_row
 from data_prep.privacy import Scrubber
-from data_prep.records import BadRow, Record, as_text, cell
+from data_prep.records import BadRow, Record, SetAside, as_text, cell, column_key
 from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
 from retort.config import DataConfig
 from retort.encoding import Encoded
-from retort.example import Example, is_trained
+from retort.example import Example, Message, is_trained
 from retort.files import read_users_text
+from retort.reasoning import split_reasoning
 from retort.rendering import TemplateMismatch
 
 LONG_CHAT = 16  # messages
@@ -56,6 +59,10 @@ class Screened:
     line: int
     columns: str = ""
     answer_columns: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()  # columns, and keys of messages
+    verdicts: dict[str, str] = field(default_factory=dict)  # of the columns that may judge the answer
+    answer_key: int = 0
+    has_reasoning: bool = False
     cells: dict[str, str] = field(default_factory=dict)  # of the columns that the config names
     problem: str | None = None  # stops the run, unless the user opts to skip
     set_aside: str | None = None
@@ -86,6 +93,7 @@ class Screener:
         self.scrubber = Scrubber(data.privacy)
         self.system = read_users_text("data.system_file", data.system_file).strip() if data.system_file else ""
         self.named = list(named_columns(data))
+        self._spoken_for = set(map(column_key, [*self.named, data.group or ""]))
 
     def __call__(self, item: tuple[str, str, Record]) -> Screened:
         part, file, record = item
@@ -94,6 +102,8 @@ class Screener:
             if isinstance(record.fields, BadRow):
                 raise record.fields
             result.set_aside = self._screen(record.fields, result)
+        except SetAside as reason:
+            result.set_aside = str(reason)
         except (BadRow, TemplateMismatch) as problem:
             result.problem = str(problem).rstrip(".")
         return result
@@ -105,8 +115,18 @@ class Screener:
         if is_filtered(cells, self.data):
             return "filtered"
         columns = find_columns(list(fields), self.data, needs_answer=self.needs_answers)
-        result.columns, result.answer_columns = columns.describe(), columns.completion
-        example = to_example(f"{result.file}:{result.line}", fields, columns)
+        spare = {name: fields[name] for name in columns.spare if column_key(name) not in self._spoken_for}
+        if failure := marks.logged_failure(spare):
+            return failure
+        reading = read_row(f"{result.file}:{result.line}", fields, columns)
+        example = _without_reasoning(reading.example) if self.data.reasoning == "remove" else reading.example
+        self._describe(reading, example, result)
+        result.verdicts = marks.verdicts(spare)
+        result.answer_key = _key(example.messages[-1:]) if result.verdicts else 0
+        if reason := next(filter(None, starmap(marks.reason_to_set_aside, result.verdicts.items())), None):
+            if self.needs_answers:
+                return reason
+            example = example.answered("") if example.messages and is_trained(example.answer) else example
         if not self.needs_answers and example.messages and example.answer["role"] != "assistant":
             example = replace(example, messages=[*example.messages, {"role": "assistant", "content": ""}])
         example = _trimmed(example)
@@ -123,16 +143,18 @@ class Screener:
         earlier += (
             [] if self.needs_answers else [turn.answered("") for turn in earlier]
         )  # a row may be that prompt alone
+        asked = twins.asked(example, with_system=False)
+        has_setting = any(message["role"] in ("system", "tool") for message in example.prompt)
         result.row = Row(
             length=encoded.length,
             tokens=sum(map(len, encoded.sequences)),
             supervised_tokens=encoded.supervised_tokens,
             content_key=_key([example.messages, example.tools]),
             prompt_key=_key([example.prompt, example.tools]),
-            twin_key=_key(twins.asked(example, with_system=True)),
+            twin_key=_key(twins.asked(example, with_system=True) if has_setting else asked),
             earlier_keys=tuple(_key([turn.messages, turn.tools]) for turn in earlier),
             meta_key=_key(example.meta),
-            signatures=twins.signatures_of(twins.asked(example, with_system=False)),
+            signatures=twins.signatures_of(asked),
             stratum=cells.get(self.data.stratify or "", ""),
             together=cells.get(self.data.keep_together or "", "").casefold(),
             style=prompt_style(example),
@@ -141,6 +163,15 @@ class Screener:
             own_system=own_system,
         )
         return None
+
+    def _describe(self, reading: Reading, example: Example, result: Screened) -> None:
+        result.columns, result.answer_columns = reading.columns.describe(), reading.columns.completion
+        filled = (name for name, value in example.meta.items() if value not in (None, ""))
+        result.unused = (
+            *(name for name in filled if column_key(name) not in self._spoken_for),
+            *sorted(reading.unused),
+        )
+        result.has_reasoning = any(is_trained(m) and m.get("reasoning_content") for m in example.messages)
 
     def vet(self, example: Example, result: Screened) -> tuple[Example, Encoded, bool] | str:
         """The example scrubbed, its tokens, and whether it has stand-ins; or the reason to set it aside."""
@@ -177,6 +208,15 @@ def is_listed(text: str, values: tuple[str, ...]) -> bool:
 @cache
 def _folded(values: tuple[str, ...]) -> set[str]:
     return {value.strip().casefold() for value in values}
+
+
+def _without_reasoning(example: Example) -> Example:
+    def answer_alone(message: Message) -> Message:
+        reasoning, answer = split_reasoning(message["content"])
+        kept = {key: value for key, value in message.items() if key != "reasoning_content"}
+        return kept | {"content": answer} if reasoning else kept
+
+    return replace(example, messages=[answer_alone(m) if m["role"] == "assistant" else m for m in example.messages])
 
 
 def _trimmed(example: Example) -> Example:

@@ -3,7 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from data_prep.records import MAX_ROW_CHARACTERS, BadRow, Record, column_key
 from retort.errors import InputError
@@ -23,7 +23,13 @@ def table_records(name: str, lines: Iterator[str], is_header: IsHeader) -> Itera
     top, separator = _find_header(opening, is_header)
     # "a, b" in the header means that the space belongs to the separator. Elsewhere it is the cell's indentation.
     spaced = all(cell.startswith(" ") for cell in opening[top].rstrip().rstrip(separator).split(separator)[1:])
-    rows = _rows(name, chain(opening[top:], lines), top, separator, spaced)
+    yield from records_under_header(name, _rows(name, chain(opening[top:], lines), top, separator, spaced), separator)
+
+
+def records_under_header(
+    name: str, rows: Iterator[tuple[int, list[str] | BadRow]], separator: str | None = None
+) -> Iterator[Record]:
+    """Takes numbered rows, the header first. With no separator they are a sheet's, which end at their last cell."""
     line, header = next(rows)
     if isinstance(header, BadRow):
         raise InputError(f"{name}:{line}: {header}.")
@@ -33,6 +39,9 @@ def table_records(name: str, lines: Iterator[str], is_header: IsHeader) -> Itera
             yield Record(line, cells)
         elif not any(cell.strip() for cell in cells) or _is_repeat(cells, header):
             continue
+        elif separator is None:
+            beyond = {f"column {n}": cell for n, cell in enumerate(cells, 1) if n > len(header) and cell.strip()}
+            yield Record(line, dict(zip_longest(header, cells[: len(header)], fillvalue="")) | beyond)
         elif separator == "\t" and _is_several_rows(cells):
             raise InputError(f'{name}:{line}: a cell that starts with " runs over the next rows. Quote it as CSV does.')
         elif len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):

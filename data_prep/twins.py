@@ -4,6 +4,8 @@ Twins share about 80% of their character 5-grams, as MinHash estimates it. Twins
 too large to be paraphrases is a template, and its members are compared again on what varies among them.
 """
 
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -27,13 +29,21 @@ NEIGHBOURS = 16  # compared with each prompt in a band's bucket, which keeps the
 TEMPLATE_DEPTH = 4
 TEMPLATE_SAMPLE = 1000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+# Brackets and symbols stay, and so does what is part of a number or of a sum, as in 3.5, -2 and 4 * 5.
+_PUNCTUATION = re.compile(r"""[-–*_/.,:!?;"`“”„\u2018«»¿¡。、「」؟،।—](?<![.,:](?=\d))(?<![-–*_/](?= ?[\d(]))""")
 
 
 def asked(example: Example, *, with_system: bool) -> str:
-    """What a prompt says, whatever its case and spacing, with a line for each paragraph."""
+    """Returns what a prompt says, as `folded` writes it."""
     roles = ("system", "user", "tool") if with_system else ("user",)
-    text = "\n\n".join(message["content"] for message in example.prompt if message["role"] in roles).casefold()
+    return folded("\n\n".join(message["content"] for message in example.prompt if message["role"] in roles))
+
+
+def folded(text: str) -> str:
+    """Returns the text without its case, spacing and punctuation, with a line for each paragraph."""
+    text = unicodedata.normalize("NFKC", text).casefold()
     text = STAND_IN.sub("@", text)  # each row has its own, which would hide that two rows were alike
+    text = _PUNCTUATION.sub(" ", text.replace("'", "").replace("’", "")).strip() or text
     return "\n".join(" ".join(part.split()).ljust(SHINGLE) for part in text.split("\n\n") if part.strip())
 
 
@@ -78,14 +88,14 @@ def twin_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str])
     return groups
 
 
-def among(rows: Sequence[Example], held_out: Sequence[Example]) -> set[int]:
-    """The places of the rows that are twins of a held-out one, by what the user says alone."""
+def among(rows: Sequence[Example], held_out: Sequence[Example]) -> dict[int, str]:
+    """Returns the places of the rows that are twins of a held-out one, by what the user says, with that one's id."""
     texts = [asked(example, with_system=False) for part in (rows, held_out) for example in part]
     distinct = list(dict.fromkeys(texts))
     labels = twin_groups(list(map(signatures_of, distinct)), distinct.__getitem__).tolist()
     group = dict(zip(distinct, labels, strict=True))
-    taken = {group[text] for text in texts[len(rows) :]}
-    return {at for at, text in enumerate(texts[: len(rows)]) if group[text] in taken}
+    taken = {group[text]: example.id for text, example in zip(texts[len(rows) :], held_out, strict=True)}
+    return {at: taken[group[text]] for at, text in enumerate(texts[: len(rows)]) if group[text] in taken}
 
 
 def linked(count: int, first: Indices, second: Indices) -> Indices:

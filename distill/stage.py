@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from statistics import mode
 from typing import Any
 
@@ -83,7 +83,7 @@ class Distillation:
                 for name, part in parts.items():
                     write_jsonl(partial / f"{name}.jsonl", (row.as_row() for row in part.rows))
                 rejected = sorted((r for part in parts.values() for r in part.rejected), key=lambda r: (r.file, r.line))
-                write_jsonl(partial / "rejected.jsonl", map(asdict, rejected))
+                write_jsonl(partial / "rejected.jsonl", map(Rejection.as_row, rejected))
                 write_json(partial / "report.json", report)
         taught = Prepared.load(folder.teacher, self.student.encoder)
         _show(taught.report)

@@ -46,6 +46,14 @@ def _template_variables(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise ValueError(f"{name} is not a text encoding. Give one such as cp1252, shift_jis or gb18030") from None
+    return name
+
+
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
@@ -95,6 +103,9 @@ class DataConfig:
     completion: Names = ()
     system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
     system_file: str | None = None
+    ignore: Names = ()
+    reasoning: Literal["keep", "remove"] = "keep"
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     max_length: PositiveInt | None = None
     group: str | None = None
     stratify: str | None = None
@@ -102,6 +113,7 @@ class DataConfig:
     only: dict[str, CellTexts] = field(default_factory=dict)
     exclude: dict[str, CellTexts] = field(default_factory=dict)
     deduplicate: bool = True
+    near_duplicates: Literal["drop", "keep"] | None = None
     skip_unreadable: bool = False
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
 

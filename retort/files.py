@@ -4,16 +4,19 @@ Each is written under a partial name, and then renamed. A bucket moves a folder 
 as whole only once its partial twin is gone.
 """
 
+import codecs
 import errno
 import hashlib
+import io
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import webencodings
 import xxhash
 
 from retort import bundled
@@ -152,9 +155,19 @@ def existing_file(key: str, name: str) -> Path:
     return path
 
 
+def decoded(file: IO[bytes], encoding: str | None = None) -> Iterator[str]:
+    """Yields a file's text in chunks, with every line end as \\n. A byte-order mark overrules `encoding`."""
+    codec = webencodings.Encoding(encoding or "utf-8", codecs.lookup(encoding or "utf-8"))
+    chunks, _ = webencodings.iter_decode(iter(lambda: file.read(2**20), b""), codec, errors="strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    yield from map(newlines.decode, chunks)
+    yield newlines.decode("", final=True)
+
+
 def read_users_text(key: str, name: str) -> str:
     try:
-        return existing_file(key, name).read_text(encoding="utf-8-sig")
+        with existing_file(key, name).open("rb") as file:
+            return "".join(decoded(file))
     except UnicodeDecodeError as error:
         raise InputError(f"{key}: {name} is not UTF-8 text. Save it again as UTF-8.") from error
 

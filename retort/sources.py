@@ -14,7 +14,7 @@ from retort.config import DataConfig
 from retort.errors import InputError, first_line, suggest
 from retort.files import existing_file
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
@@ -89,7 +89,7 @@ def _dataset_files(key: str, name: str, usual_split: str) -> list[Source]:
 def _refuse_leftovers(key: str, folder: Path, in_a_split: Sequence[str]) -> None:
     """The library goes by files' names, and passes over the others without a word."""
     used = {Path(file).resolve() for file in in_a_split}
-    files = (path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in SUFFIXES)
+    files = (path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in set(SUFFIXES) - {".txt"})
     if left := next((path for path in files if path.resolve() not in used), None):
         raise InputError(f"{key}: read as a dataset, {folder} would leave out {left}. Name its files with a glob.")
 

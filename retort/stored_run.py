@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 SYSTEM_PROMPT = "system.txt"
 # Where a run keeps models, from the run's folder.
 MODEL_PLACES = ("model", "export/merged", "export/model.gguf", "checkpoints/step-*")
+OF_DATA_FILES = ("path", "validation", "test", "encoding")
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class StoredRun:
     def recipe_for_gates(self) -> dict[str, Any]:
         """The run's gates and its way of reading rows, without its model, its data files or its folder."""
         config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
-        data = {key: value for key, value in config["data"].items() if key not in ("path", "validation", "test")}
+        data = {key: value for key, value in config["data"].items() if key not in OF_DATA_FILES}
         kept = {
             key: config[key]
             for key in ("name", "fairness", "teacher", "eval", "wandb", "cache_dir", "export")

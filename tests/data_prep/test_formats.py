@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from data_prep.formats import find_columns, to_example
+from data_prep.columns import find_columns
+from data_prep.formats import read_row
 from data_prep.records import BadRow
 from retort.config import DataConfig
 from tests import tiny
@@ -13,7 +14,7 @@ CALL = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
 
 
 def example(fields, **options):
-    return to_example("row", fields, find_columns(list(fields), DataConfig(path="x", **options)))
+    return read_row("row", fields, find_columns(list(fields), DataConfig(path="x", **options))).example
 
 
 def said(role, content, **more):
@@ -105,7 +106,7 @@ def test_every_way_of_writing_tools_gives_the_same_example(fields):
     ("fields", "cause"),
     [
         ({"subject": "a", "reply": "b"}, "columns are subject, reply.*data.prompt=COLUMN"),
-        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "columns are prompt, chosen, rejected"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference pair.*data.completion=chosen"),
         ({"question": "a", "answer": "b", "response": "c"}, "could mean response or answer.*data.completion"),
         ({"messages": [said("narrator", "a")]}, "role"),
         ({"messages": [{"role": "user", "text": "a"}]}, "no content"),

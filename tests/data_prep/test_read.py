@@ -8,13 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.formats import names_the_columns
+from data_prep.columns import names_the_columns
 from data_prep.read import read_records
 from data_prep.records import MAX_ROW_CHARACTERS, BadRow
 from retort.config import DataConfig
@@ -64,6 +65,9 @@ SAVED = {
     "empty_columns.csv": table().replace("completion\n", "completion,,\n").replace("None\n", "None,,\n"),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "zipped.csv.gz": gzip.compress(table().encode()),
+    "unicode.txt": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "big_endian.csv": ("\ufeff" + table()).encode("utf-16-be"),
+    "powershell.jsonl": lines().encode("utf-16"),
     "clean.jsonl": lines(),
     "windows.jsonl": "\ufeff" + lines().replace("\n", "\r\n\r\n"),
     "no_last_newline.ndjson": lines().removesuffix("\n"),
@@ -110,6 +114,62 @@ def test_a_class_label_is_read_as_its_name():
     assert read("rows.parquet") == [{"label": "ham"}, {"label": "spam"}, {"label": None}]
 
 
+def test_datasets_own_types_are_read_as_it_reads_them():
+    kinds = {"labels": datasets.List(datasets.ClassLabel(names=["joy", "fear"])), "call": {"schema": datasets.Json()}}
+    rows = [{"labels": [1, 0], "call": {"schema": {"item": {"default": None}}}}]
+    datasets.Dataset.from_list(rows, datasets.Features(kinds)).to_parquet("rows.parquet")
+    assert read("rows.parquet") == [{"labels": ["fear", "joy"], "call": rows[0]["call"]}]
+
+
+def test_a_code_page_is_named_and_a_byte_order_mark_overrules_it():
+    text = "prompt,completion\nCafé,“£5”\n"
+    for saved in (text.encode("cp1252"), text.encode("utf-8-sig"), text.encode("utf-16")):
+        Path("a.csv").write_bytes(saved)
+        (record,) = read_records(Source("a.csv", Path("a.csv")), lambda _: True, "cp1252")
+        assert record.fields == {"prompt": "Café", "completion": "“£5”"}
+
+
+def test_a_workbook_gives_the_rows_of_its_one_data_sheet():
+    book = openpyxl.Workbook()
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("Tickets")
+    for row in (["Export, March"], [], list(ROWS[0]), *(list(row.values()) for row in ROWS), [], ["No answer"]):
+        sheet.append(row)
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [*ROWS, {"prompt": "No answer", "completion": ""}]
+    assert [record.line for record in records("a.xlsx")] == [4, 5, 6, 8]
+
+    book.copy_worksheet(sheet)
+    book.save("a.xlsx")
+    with pytest.raises(InputError, match="several sheets: Tickets, Tickets Copy"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "shown"),
+    [
+        (7, "General", "7"),
+        (0.1 + 0.2, "General", "0.3"),
+        (7, "000", "007"),
+        (19.9, "0.00", "19.90"),
+        (0.125, "0%", "13%"),
+        (1234.5, '"$"#,##0.00_);\\("$"#,##0.00\\)', "$1,234.50"),
+        (-5, "0.0\\ [$€-407]", "-5.0 €"),
+        (True, "General", "TRUE"),
+        (datetime.datetime(2024, 1, 5), "mm-dd-yy", "2024-01-05"),
+        ("#N/A", "General", "#N/A"),
+        ("one_x000D_\ntwo", "General", "one\ntwo"),
+    ],
+)
+def test_a_workbooks_cell_is_read_as_it_is_shown(value, number_format, shown):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "completion"])
+    book.active.append(["Hi", value])
+    book.active["B2"].number_format = number_format
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [{"prompt": "Hi", "completion": shown}]
+
+
 def test_a_row_knows_the_line_it_starts_on():
     assert [record.line for record in records("a.csv", "Title\n" + table(ROWS[::-1]))] == [3, 6, 7]
     assert [record.line for record in records("a.json", json.dumps(ROWS, indent=1))] == [2, 6, 10]
@@ -141,14 +201,14 @@ def test_a_bad_row_comes_with_its_cause(name, content, cause):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("ansi.csv", "prompt,completion\nGrüße,x".encode("cp1252"), "not UTF-8"),
-        ("wide.csv", table().encode("utf-16"), "not UTF-8"),
+        ("ansi.csv", "prompt,completion\nGrüße,x".encode("cp1252"), "data.encoding=cp1252"),
         ("wide_unmarked.csv", "prompt,completion\na,b".encode("utf-16-le"), "UTF-16"),
         ("open_quote.csv", 'prompt,completion\na,"b\nc,d\ne,f\n', "open_quote.csv:2: a quote"),
         ("twice.csv", "prompt,completion,Note,note\na,b,c,d", "names 'note' twice"),
         ("stray.tsv", 'prompt\tcompletion\n"Broken\ta\nIt is 27"\tb\n', "stray.tsv:2: a cell that starts with"),
         ("pandas.json", '{"prompt": {"0": "a"}, "completion": {"0": "b"}}', 'orient="records"'),
-        ("book.xlsx", "PK", "Retort reads .jsonl"),
+        ("book.xls", "PK", "Retort reads .jsonl"),
+        ("book.xlsx", "PK", "can't be read as a workbook"),
         ("array.jsonl", json.dumps(ROWS, indent=1), "Rename it to end in .json"),
         ("cut.json", json.dumps(ROWS, indent=1)[:-2], "cut.json:13: not valid JSON"),
         ("two.json", "[{}]\n[{}]", "two.json:2"),

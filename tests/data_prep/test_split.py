@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data_prep.prepare import prepare_anew
 from data_prep.split import Group, split
+from retort.config import DataConfig
 from retort.errors import InputError
 from tests import tiny
 
@@ -116,9 +118,72 @@ def test_twins_of_given_files_leave_train(prepared):
     texts = [tiny.nonsense(chance, 8) for _ in range(30)]
     test = tiny.write_rows("test.jsonl", answered([texts[0], texts[1] + "?", "Something new"]))
     validation = tiny.write_rows("validation.jsonl", answered([texts[0], texts[2].upper()]))
-    data = prepared(answered(texts), test=test, validation=validation)
+    data = prepared(answered(texts), test=test, validation=validation, near_duplicates="drop")
     assert (sorted(prompts(data.train)), len(data.validation), len(data.test)) == (sorted(texts[3:]), 1, 3)
-    assert data.report["rejected"] == {"twin_of_held_out": 4}
+    assert [(r.file, r.line, r.reason, r.matches) for r in data.rejected] == [
+        ("rows.jsonl", 1, "twin_of_held_out", "test.jsonl:1"),
+        ("rows.jsonl", 2, "twin_of_held_out", "test.jsonl:2"),
+        ("rows.jsonl", 3, "twin_of_held_out", "validation.jsonl:2"),
+        ("validation.jsonl", 1, "twin_of_held_out", "test.jsonl:1"),
+    ]
+
+
+def test_losing_over_a_twentieth_to_a_given_file_stops_and_asks(prepared):
+    rows = tiny.colour_rows(100)
+    assert len(prepared(rows, test=tiny.write_rows("test.jsonl", rows[:5])).rejected) == 5
+    test = tiny.write_rows("test.jsonl", rows[:6])
+    with pytest.raises(InputError, match=r"6 of 100 rows.*rows.jsonl:1 is of test.jsonl:1.*data.near_duplicates=drop"):
+        prepared(rows, test=test)
+    assert [len(prepared(rows, test=test, near_duplicates=choice).rejected) for choice in ("drop", "keep")] == [6, 0]
+
+
+PASSAGE = tiny.nonsense(random.Random(1), 60)
+SENTENCE = "my new card has still not arrived at the address that I gave when I opened the account"
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out", "is_dropped"),
+    [
+        (
+            (f"Who wrote it?\n\n{PASSAGE}", "Ann did, in her youth."),
+            (f"When was it?\n\n{PASSAGE}", "Long ago, it says."),
+            False,
+        ),
+        ((f"{PASSAGE} Is the author still alive?", "yes"), (f"{PASSAGE} Was this printed in Rome?", "yes"), False),
+        ((f"{PASSAGE} What is 31 * 34?", ""), (f"{PASSAGE} What is 31 * 35?", ""), False),
+        ((f"{PASSAGE} What is 31 * 34?", "1054"), (f"{PASSAGE} What is 31 - 34?", "-3"), False),
+        ((f"{PASSAGE} Capital of Austria?", "Vienna"), (f"{PASSAGE} Capital of Australia?", "Canberra"), False),
+        (("Hi, help!!! (Lost: card...)", "a"), ("hi help (lost card)", "b"), True),
+        (("I can’t top-up", "a"), ("I cant top up?", "a"), True),
+        (
+            (SENTENCE, "It is on its way to you."),
+            (f"Please, {SENTENCE.replace('address', 'adress')}", "We will post another one."),
+            True,
+        ),
+        ((SENTENCE, "card_arrival"), (SENTENCE.replace("gave", "provided"), "card_arrival"), True),
+    ],
+)
+def test_near_duplicates_differ_only_in_what_doesnt_matter(trained, held_out, is_dropped, base, filler):
+    rows = tiny.write_rows("rows.jsonl", [*filler, dict(zip(("prompt", "completion"), trained, strict=True))])
+    test = tiny.write_rows("test.jsonl", [dict(zip(("prompt", "completion"), held_out, strict=True))])
+    data = prepare_anew(DataConfig(path=rows, test=test), base, 0, needs_answers=False)
+    assert [rejection.matches for rejection in data.rejected] == ["test.jsonl:1"] * is_dropped
+
+
+def test_a_template_with_few_rows_each_makes_no_near_duplicates(prepared):
+    chance = random.Random(0)
+    forms = [tiny.nonsense(chance, 30) for _ in range(20)]
+    rows = answered([f"{form} Subject: {tiny.nonsense(chance, 1)}" for _ in range(8) for form in forms])
+    data = prepared(rows[20:] + rows[:1], test=tiny.write_rows("test.jsonl", rows[:20]))
+    assert [(rejection.line, rejection.matches) for rejection in data.rejected] == [(141, "test.jsonl:1")]
+
+
+@pytest.mark.parametrize(("counts", "kept"), [((27, 1), (27, 1)), ((6, 4), (3, 2)), ((5,), (1,)), ((3, 3), (1, 1))])
+def test_removing_duplicates_keeps_the_proportions_among_answers(counts, kept, prepared, filler):
+    rows = [{"prompt": "Cancel it", "completion": f"way {way}"} for way, n in enumerate(counts) for _ in range(n)]
+    data = prepared(rows + filler)
+    answers = Counter(row.answer["content"] for part in data.parts.values() for row in part.examples)
+    assert tuple(answers[f"way {way}"] for way in range(len(counts))) == kept
 
 
 def test_stand_ins_do_not_hide_twins(prepared, filler):
