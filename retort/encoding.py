@@ -62,6 +62,7 @@ class Encoder:
         self.tokenizer, self.renderer = tokenizer, Renderer(tokenizer)
         self._omissions = OmissionCheck(self.renderer)
         self._control = any_of(self.renderer.control_tokens)
+        self._last_tail: tuple[str, list[int]] = ("", [])
 
     @cached_property
     def end_of_turn(self) -> str:
@@ -119,7 +120,9 @@ class Encoder:
     def _continuation(self, prompt: str, answer: str) -> list[int]:
         # Tokenizers cut at special tokens first, so only the text since the last one can affect the answer.
         tail = prompt[max((token.start() for token in self._control.finditer(prompt)), default=0) :]
-        tail_ids, together = self._tokenize(tail), self._tokenize(tail + answer)
+        if tail != self._last_tail[0]:  # with most templates, it is the same for every row
+            self._last_tail = tail, self._tokenize(tail)
+        tail_ids, together = self._last_tail[1], self._tokenize(tail + answer)
         if together[: len(tail_ids)] == tail_ids:
             return together[len(tail_ids) :]
         # A token spans the prompt's end, which inference can't produce. Some tokenizers put a space before
