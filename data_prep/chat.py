@@ -44,7 +44,8 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     given = _flattened(value)
-    return _speaker(given) in _ROLE_OF and any(key in given for key in (*CONTENT_KEYS, *CALL_KEYS))
+    is_silent = given.get("role") == "assistant" and given.keys() <= {"role", "refusal", "annotations", *REASONING_KEYS}
+    return is_silent or (_speaker(given) in _ROLE_OF and any(key in given for key in (*CONTENT_KEYS, *CALL_KEYS)))
 
 
 def is_chat(value: Any) -> bool:
@@ -106,7 +107,7 @@ def _messages(given: dict[str, Any]) -> list[Message]:
         raise BadRow(f"a message's role is missing, or is not one of {', '.join(_ROLE_OF)}")
     role, said = _ROLE_OF[speaker], first_of(given, *CONTENT_KEYS, "refusal")
     calls = said if speaker == "function_call" else next(filter(None, map(given.get, CALL_KEYS)), None)
-    if not calls and not any(key in given for key in CONTENT_KEYS):
+    if not calls and not any(key in given for key in (*CONTENT_KEYS, "refusal")):
         raise BadRow("a message has no content")
     if media := next((key for key in marks.MEDIA if given.get(key)), None):
         raise BadRow(f"a message has {media}; {TEXT_ONLY}")

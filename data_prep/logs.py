@@ -22,7 +22,7 @@ ENDING_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "do
 # Only an API's reply has these.
 REPLY_KEYS = {"outputBodyJson", "outputContentType", "usageMetadata", "system_fingerprint", "promptFeedback"}
 STREAMED = {"chat.completion.chunk", "message_start", "response.created"}
-_BROKEN_CHAT = re.compile(r"""(?s)\s*[\[{].{0,200}?\\?['"]role\\?['"]: ?\\?['"](?:system|user|assistant)\b""")
+_BROKEN_CHAT = re.compile(r"""(?s)\s*[\[{].{0,200}?\\?['"]role\\?['"]:\s*\\?['"](?:system|user|assistant)\b""")
 
 
 @dataclass

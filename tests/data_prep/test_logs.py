@@ -117,6 +117,7 @@ def test_a_response_that_didnt_finish_is_set_aside(response, reason):
         ({"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a.png"}}]}]}, "text only"),
         ({"messages": [said("user", [{"text": "What?"}, {"hologram": {}}])]}, "text only"),
         ({"messages": [said("user", "What?", images=["a.png"])]}, "text only"),
+        ({"input": ASKED, "output": {"role": "assistant"}}, "no content"),
         ({"body": "Hi", "response": "Hello"}, "data.prompt=COLUMN"),
     ],
 )

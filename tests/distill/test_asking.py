@@ -174,3 +174,17 @@ def test_batch_files_are_read_back_in_any_order_with_failed_lines(distill, teach
     for row in rows_of(folder / "train.jsonl"):
         assert row["messages"][1]["content"] == colour({"messages": row["messages"][:1]})
     assert (requests(), teacher.headers) == ([], [])
+
+
+def test_a_served_teacher_gets_its_template_arguments_and_may_only_close_its_think_block(distill, teacher):
+    teacher.reply = lambda body: f"Let me see.\n</think>\n\n{colour(body)}"
+    rows = rows_of(distill("teacher.template_args.enable_thinking=true") / "train.jsonl")
+    assert {row["messages"][-1]["content"] for row in rows} == set(tiny.COLOURS.values())
+    assert all(request["chat_template_kwargs"] == {"enable_thinking": True} for request in teacher.requests)
+
+
+def test_a_student_that_cant_write_reasoning_is_refused_before_the_teacher_is_paid(distill, teacher, capsys):
+    student = [f"model.template={tiny.template_path('qwen3')}", "model.template_args.enable_thinking=false"]
+    distill(*student, "teacher.reasoning=keep", exits=2)
+    assert "model.template_args.enable_thinking=true" in capsys.readouterr().err
+    assert not teacher.requests

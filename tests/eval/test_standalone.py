@@ -285,3 +285,12 @@ def test_a_misspelt_field_is_refused(evaluate, good_server, rows, capsys):
     gates = {"fields": {"metric": "field_accuracy", "fields": ["name", "adress"], "min": 0.5}}
     evaluate(good_server, gates, test=[row | {"completion": {"name": 1, "address": 2}} for row in rows], exits=2)
     assert "Did you mean address" in capsys.readouterr().err
+
+
+def test_a_template_that_couldnt_be_trained_on_can_be_asked(model_folder, capsys):
+    Path("endless.jinja").write_text("{% for m in messages %}{{ m.content }}\\n{% endfor %}")
+    rows = tiny.write_rows("rows.jsonl", tiny.colour_rows(4))
+    job = [f"eval.model={model_folder}", "eval.template=endless.jinja", f"data.test={rows}", "eval.max_new_tokens=2"]
+    assert main([*job, "eval.gates.any={metric:exact_match,min:0,interval:false}"]) == 0
+    assert main([*job, "eval.gates.any={metric:loss,max:50}"]) == 2
+    assert "learn to stop" in capsys.readouterr().err

@@ -184,6 +184,14 @@ def test_a_modelfiles_layout_gives_the_templates_prompts(template):
     assert re.findall("^FROM.*", text, re.MULTILINE) == ["FROM ./model.gguf"]
 
 
+@pytest.mark.parametrize(
+    ("system", "is_quoted"), [('Be """brief""".\nSay "ok"', True), ('Say """\nFROM other', False), ("A\u200db", False)]
+)
+def test_a_modelfile_has_a_system_line_if_ollama_would_read_it_back(system, is_quoted, base):
+    text = modelfile.modelfile(base.encoder, "model.gguf", [tiny.chat("a", "b", system=system)], system, 100)
+    assert (f'\nSYSTEM """{system}"""\n' in text) == ("SYSTEM" in text) == is_quoted
+
+
 def test_no_modelfile_is_written_that_would_send_other_prompts(tool_base):
     row = tiny.chat("Go", "Gone")
     with_tools = type(row)(row.id, row.messages, [{"type": "function", "function": {"name": "go"}}])
