@@ -9,6 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from data_prep import twins
+from data_prep.near_duplicates import TEMPLATE_PROMPTS
 from data_prep.overlap import Overlap, overlaps, refuse_large_overlap
 from data_prep.screen import Row
 from data_prep.split import Group, split
@@ -56,17 +57,18 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
 
 def _repeats(rows: Sequence[Row]) -> set[int]:
     """Returns the places of the copies to drop. A prompt's different answers keep their proportions exactly."""
-    counts = Counter(row.prompt_key for row in rows)
-    repeated = [at for at, row in enumerate(rows) if counts[row.prompt_key] > 1]
+    counts = Counter(row.twin_key for row in rows)
+    repeated = [at for at, row in enumerate(rows) if counts[row.twin_key] > 1]
 
     def prompt(at: int) -> tuple[str, int]:
-        return rows[at].part, rows[at].prompt_key
+        return rows[at].part, rows[at].twin_key
 
     dropped: set[int] = set()
     for _, places in groupby(sorted(repeated, key=prompt), key=prompt):
-        answers = [list(copies) for _, copies in groupby(places, key=lambda at: rows[at].content_key)]
-        divisor = math.gcd(*map(len, answers))
-        dropped.update(at for copies in answers for at in copies[len(copies) // divisor :])
+        kinds = [list(copies) for _, copies in groupby(places, key=lambda at: rows[at].content_key)]
+        divisor = math.gcd(*map(len, kinds))
+        has_one_answer = len({rows[copies[0]].answer_key for copies in kinds}) == 1
+        dropped.update(at for copies in kinds for at in copies[1 if has_one_answer else len(copies) // divisor :])
     return dropped
 
 
@@ -75,19 +77,25 @@ def _usual_stratum(members: Sequence[Row]) -> str:
 
 
 def _alike(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
-    """Returns, for each row, the place of one row that stands for all those whose prompts are like its own."""
+    """Returns a number for each row, which it shares with those whose prompts are like its own."""
     keys = np.array([row.twin_key for row in rows], dtype=np.uint64)
     _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
     twin_groups = twins.twin_groups(
         [rows[first].signatures for first in distinct],
         lambda prompt: twins.asked(examples[rows[distinct[prompt]].index], with_system=True),
     )
-    return distinct[twin_groups[prompt_of]]
+    # MinHash can miss a short prompt that is only punctuated otherwise. Where many are, punctuation is their subject.
+    spellings = np.unique(np.array([(row.letters_key, row.twin_key) for row in rows], dtype=np.uint64), axis=0)
+    _, starts, sizes = np.unique(spellings[:, 0], return_index=True, return_counts=True)
+    groups = twin_groups[np.searchsorted(keys[distinct], spellings[:, 1])]
+    is_few = np.repeat(sizes < TEMPLATE_PROMPTS, sizes)
+    return twins.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[twin_groups[prompt_of]]
 
 
 def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:
     """Rows are related by alike prompts, by the keep_together column, or by one being the start of the other."""
-    first, second = list(range(len(rows))), alike.tolist()
+    _, firsts, group_of = np.unique(alike, return_index=True, return_inverse=True)
+    first, second = list(range(len(rows))), firsts[group_of].tolist()
     whole = {row.content_key: at for at, row in enumerate(rows)} if any(row.earlier_keys for row in rows) else {}
     owners: dict[str, int] = {}
     for at, row in enumerate(rows):

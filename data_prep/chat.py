@@ -1,5 +1,6 @@
 """Messages and tools as the usual APIs and data sets write them, in the one shape that chat templates take."""
 
+import re
 from typing import Any
 
 from data_prep import marks
@@ -11,7 +12,7 @@ MAX_MESSAGES = 1000
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
+    "assistant": ("assistant", "gpt", "chatgpt", "chatbot", "model", "bot", "ai", "function_call"),
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
@@ -19,10 +20,16 @@ CONTENT_KEYS = ("content", "value", "parts")
 CALL_KEYS = ("tool_calls", "toolcalls", "function_call")
 REASONING_KEYS = (*marks.REASONING, "reasoning_details", "thinking_blocks")
 READ_KEYS = {"role", "from", "type", "name", "tool_call_id", "refusal", *CONTENT_KEYS, *CALL_KEYS, *REASONING_KEYS}
+_LANGCHAIN_TYPE = re.compile(r"(?i)(system|human|ai|tool)(?:Message(?:Chunk)?)?")
+_LANGCHAIN_KEYS = READ_KEYS | {"id", "example", "status", "artifact", "response_metadata", "usage_metadata", "parsed"}
+_LANGCHAIN_KEYS |= {"invalid_tool_calls", "tool_call_chunks", "chunk_position"}
 
 
 def chat_messages(value: Any, column: str, unused: set[str]) -> list[Message]:
     """Reads a list of messages, and adds to `unused` the keys that it passed over."""
+    if isinstance(value, str) and value.lstrip().startswith("Human:"):  # as in Anthropic's preference data
+        _, *turns = re.split(r"(?:\A\s*|\n\n)(Human|Assistant): ?", value)
+        value = [{"role": role, "content": text} for role, text in zip(turns[::2], turns[1::2], strict=True)]
     messages: list[Message] = []
     continues = False
     for given in _objects(value, column):
@@ -30,8 +37,11 @@ def chat_messages(value: Any, column: str, unused: set[str]) -> list[Message]:
             new = _from_content("assistant", read_parts([given]))
         else:
             given = _flattened(given)
+            if is_item := given.get("channel") == "analysis":  # gpt-oss's reasoning
+                given = {"role": "assistant", "content": "", "reasoning": given.get("content")}
             new = _messages(given)
-            unused.update(f"{column}[].{key}" for key in given.keys() - READ_KEYS - marks.ON_A_TURN if given[key])
+            others = (key for key in given.keys() - READ_KEYS if given[key] and not _is_mark(given, key))
+            unused.update(f"{column}[].{key}" for key in others)
         # OpenAI's Responses API gives a turn's reasoning, text and calls as an item each.
         if messages and new and messages[-1]["role"] == new[0]["role"] == "assistant" and (is_item or continues):
             new[0] = joined(messages.pop(), new[0])
@@ -45,7 +55,9 @@ def is_message(value: Any) -> bool:
         return False
     given = _flattened(value)
     is_silent = given.get("role") == "assistant" and given.keys() <= {"role", "refusal", "annotations", *REASONING_KEYS}
-    return is_silent or (_speaker(given) in _ROLE_OF and any(key in given for key in (*CONTENT_KEYS, *CALL_KEYS)))
+    keys = ["content", "parts", *CALL_KEYS, *["value"] * ("from" in given)]
+    keys += ["value", "text", "message"] if _speaker(given) in ("user", "assistant", "chatbot") else []
+    return is_silent or (_speaker(given) in _ROLE_OF and any(key in given for key in keys))
 
 
 def is_chat(value: Any) -> bool:
@@ -109,7 +121,7 @@ def _messages(given: dict[str, Any]) -> list[Message]:
     calls = said if speaker == "function_call" else next(filter(None, map(given.get, CALL_KEYS)), None)
     if not calls and not any(key in given for key in (*CONTENT_KEYS, "refusal")):
         raise BadRow("a message has no content")
-    if media := next((key for key in marks.MEDIA if given.get(key)), None):
+    if media := next((key for key in given if given[key] and (marks.MEDIA.fullmatch(key) or key == "files")), None):
         raise BadRow(f"a message has {media}; {TEXT_ONLY}")
     said = [said] if said is given.get("parts") and isinstance(said, dict) else said
     if speaker == "function_call":
@@ -140,9 +152,14 @@ def _from_content(role: str, content: Content, about: Message | None = None) -> 
 def _speaker(given: dict[str, Any]) -> str:
     if speaker := given.get("role") or given.get("from"):
         return as_text(speaker).strip().casefold()
-    if given.get("type") in ("system", "human", "ai", "tool") and "content" in given:  # LangChain
-        return str(given["type"])
+    if (kind := _LANGCHAIN_TYPE.fullmatch(as_text(given.get("type")))) and given.keys() <= _LANGCHAIN_KEYS:
+        return kind[1].lower()
     return "user" if given.keys() == {"parts"} and is_parts(given["parts"]) else ""  # Gemini's only turn needs no role
+
+
+def _is_mark(given: dict[str, Any], key: str) -> bool:
+    """A rating or a label that isn't a thumbs down goes unused."""
+    return marks.kind_of_mark(key) not in (None, "label") or marks.is_marked_untrained({key: given[key]})
 
 
 def _is_item(given: dict[str, Any]) -> bool:
@@ -156,7 +173,8 @@ def _is_api_item(value: Any) -> bool:
 def _flattened(message: dict[str, Any]) -> dict[str, Any]:
     """Lowers the keys' case, and lifts the fields that LangChain nests."""
     if "lc" in message and isinstance(message.get("kwargs"), dict):
-        message = message["kwargs"]
+        path = message.get("id")
+        message = {"type": path[-1] if isinstance(path, list) and path else None} | message["kwargs"]
     elif message.keys() == {"type", "data"} and isinstance(message["data"], dict):
         message = message["data"] | {"type": message["type"]}
     own = {str(key).strip().casefold(): value for key, value in message.items()}

@@ -1,7 +1,7 @@
 """Which columns of a record hold the conversation, going by their names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from data_prep import marks
@@ -49,6 +49,7 @@ class Columns:
     reasoning: str | None
     spare: tuple[str, ...]  # the others, apart from those of data.ignore
     guessed: tuple[str, ...] = ()  # of the prompt and the answer, those that count only if they hold messages
+    is_literal: bool = False  # no messages are looked for in the prompt and the answer
 
     @property
     def used(self) -> set[str | None]:
@@ -66,7 +67,8 @@ class Columns:
 
 
 def find_columns(names: Sequence[str], data: DataConfig, *, needs_answer: bool = True) -> Columns:
-    return _find_columns(tuple(names), data.prompt, data.completion, data.system, data.ignore, needs_answer)
+    found = _find_columns(tuple(names), data.prompt, data.completion, data.system, data.ignore, needs_answer)
+    return replace(found, is_literal=True) if data.literal else found
 
 
 def names_the_columns(names: Sequence[str], data: DataConfig, needs_answer: bool = True) -> bool:
@@ -157,13 +159,19 @@ def _refuse_preferences(free: _Names) -> None:
                 f"its columns {pair[0]} and {pair[1]} make a preference pair, which Retort doesn't train on. "
                 f"To tune on the preferred answers alone, set data.completion={pair[0]}"
             )
+    if alone := free.among(["rejected_response", "rejected_messages"]):
+        raise BadRow(
+            f"its column {alone[0]} makes it a preference pair, which Retort doesn't train on. "
+            f"To tune on the preferred answers alone, set data.ignore={alone[0]}"
+        )
 
 
 def _find_chat(free: _Names, answers: Sequence[str]) -> str | None:
     has_prompt = bool(free.among([*PROMPTS, "input", "text"]))
     if answers and has_prompt:
         return None
-    return free.optional(CHATS[:-1]) or (None if has_prompt else free.optional(CHATS[-1:]))
+    is_stored_response = len(free.among(["input", "output", "object"])) == 3  # its conversation is an id
+    return None if is_stored_response else free.optional(CHATS[: -1 if has_prompt else None])
 
 
 def _find_prompt(free: _Names, answers: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from data_prep import logs, marks
 from data_prep.chat import chat_messages, history_messages, joined, tool_schemas
 from data_prep.columns import Columns, unknown_columns
-from data_prep.parts import TEXT_ONLY
+from data_prep.parts import TEXT_ONLY, reasoning_text
 from data_prep.records import BadRow, SetAside, as_text, column_key, parse_cell
 from retort.example import Example, Message
 
@@ -18,11 +18,23 @@ SPREADSHEET_ERROR = re.compile(
 )
 
 
+_QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_PICTURE_PLACE = re.compile(r"\A<(?:image|video|audio)>|\n<(?:image|video|audio)>\Z")
+
+
+@dataclass
+class Notes:
+    """What reading a row came across."""
+
+    unused: set[str] = field(default_factory=set)  # keys inside its messages
+    unwrapped: dict[str, bool] = field(default_factory=dict)  # for each column that holds JSON, if that held messages
+
+
 @dataclass
 class Reading:
     example: Example
     columns: Columns  # those that this row did use
-    unused: set[str] = field(default_factory=set)  # keys inside its messages
+    notes: Notes
 
 
 def read_row(row_id: str, fields: dict[str, Any], columns: Columns) -> Reading:
@@ -30,30 +42,35 @@ def read_row(row_id: str, fields: dict[str, Any], columns: Columns) -> Reading:
     _refuse_media(fields, columns)
     if any(_is_error_cell(fields[name]) for name in (*columns.prompt, *columns.completion, columns.system) if name):
         raise SetAside("spreadsheet_error")
-    logs.refuse_bad_ending({name: fields[name] for name in columns.spare})
-    columns, unused = _as_filled(fields, columns), set[str]()
-    request, is_logged = _request(fields, columns, unused)
-    answer, is_reply = _answer(fields, columns, request if is_logged else None, unused)
+    if spare := {name: fields[name] for name in columns.spare}:
+        logs.refuse_bad_ending(spare)
+        logs.refuse_missing_turns(spare)
+    columns, notes = _as_filled(fields, columns), Notes()
+    fields = _unquoted(fields, columns)
+    request, is_logged = _request(fields, columns, notes)
+    answer, is_reply = _answer(fields, columns, request if is_logged else None, notes)
     if columns.chat and not _adds_an_answer(request.messages, answer):
         answer, columns = [], replace(columns, completion=())
     if is_reply and not columns.system and "instructions" in columns.spare:  # a stored response of OpenAI's
         columns = replace(columns, system="instructions")
 
-    history = history_messages(fields[columns.history], unused) if columns.history else []
+    history = history_messages(fields[columns.history], notes.unused) if columns.history else []
     messages = _with_answer([*history, *request.messages], answer, columns, is_reply)
     for system in (request.system, logs.system_text(fields[columns.system]) if columns.system else ""):
         messages = _with_system(messages, system)
+    if not columns.is_literal and any(_PICTURE_PLACE.search(m["content"]) for m in messages if m["role"] == "user"):
+        raise BadRow(f"its prompt has a tag such as <image>; {TEXT_ONLY}. To train on the tag, set data.literal=true")
     if columns.reasoning and messages and messages[-1]["role"] == "assistant":
-        messages[-1] = {"reasoning_content": fields[columns.reasoning]} | messages[-1]
+        messages[-1] = {"reasoning_content": reasoning_text(fields[columns.reasoning])} | messages[-1]
     tools = request.tools or [tool for name in columns.tools for tool in tool_schemas(fields[name])]
     used = columns.used
     meta = {name: value for name, value in fields.items() if name not in used}
-    return Reading(Example(row_id, messages, tools or None, meta), columns, unused)
+    return Reading(Example(row_id, messages, tools or None, meta), columns, notes)
 
 
 def _refuse_media(fields: dict[str, Any], columns: Columns) -> None:
     for name in (*columns.spare, *columns.prompt, *columns.completion):
-        is_named_so = name in columns.spare and column_key(name) in marks.MEDIA
+        is_named_so = name in columns.spare and marks.MEDIA.fullmatch(column_key(name))
         if fields[name] in (marks.MEDIA_CELL, [marks.MEDIA_CELL]) or (
             is_named_so and as_text(fields[name] or "").strip() not in ("", "[]")
         ):
@@ -71,10 +88,11 @@ def _as_filled(fields: dict[str, Any], columns: Columns) -> Columns:
     """Prose in a column called History or Tools, or a setting in one called reasoning, is just another column."""
 
     def is_prose(name: str) -> bool:
-        return isinstance(fields[name], str) and fields[name].lstrip()[:1] not in ("", "[", "{")
+        return isinstance(fields[name], str) and fields[name].lstrip(' \t\n"')[:1] not in ("", "[", "{")
 
-    thought = fields[columns.reasoning] if columns.reasoning else None
-    is_thought = isinstance(thought, str) and not marks.REASONING_SETTING.fullmatch(thought.strip())
+    given = fields[columns.reasoning] if columns.reasoning else None
+    thought = "" if isinstance(given, dict) else reasoning_text(given).strip()
+    is_thought = not marks.REASONING_SETTING.fullmatch(thought) and not _is_error_cell(thought)
     return replace(
         columns,
         history=None if columns.history and is_prose(columns.history) else columns.history,
@@ -83,45 +101,60 @@ def _as_filled(fields: dict[str, Any], columns: Columns) -> Columns:
     )
 
 
-def _request(fields: dict[str, Any], columns: Columns, unused: set[str]) -> tuple[logs.Request, bool]:
+def _unquoted(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """A trace export writes every input and output as JSON text, so a plain one is in quotes."""
+    if columns.is_literal or not columns.prompt or not isinstance(asked := fields[columns.prompt[0]], str):
+        return fields
+    is_export = fields.keys() & {"traceId", "trace_id"} or (
+        asked.startswith(("[", "{", '"[', '"{')) and logs.read_request(asked, columns.prompt[0], set())
+    )
+    cells = {name: fields[name] for name in (*columns.prompt, *columns.completion) if is_export}
+    return fields | {n: parse_cell(v, n) for n, v in cells.items() if isinstance(v, str) and _QUOTED.fullmatch(v)}
+
+
+def _request(fields: dict[str, Any], columns: Columns, notes: Notes) -> tuple[logs.Request, bool]:
     """Returns the row's prompt or chat, and whether it came as messages."""
     if columns.chat:
-        return logs.Request(chat_messages(fields[columns.chat], columns.chat, unused)), True
+        return logs.Request(chat_messages(fields[columns.chat], columns.chat, notes.unused)), True
     filled = [name for name in columns.prompt if as_text(fields[name]).strip()]
-    for name in filled:
-        if request := logs.read_request(fields[name], name, unused):
+    for name in () if columns.is_literal else filled:
+        if request := logs.read_request(fields[name], name, notes.unused):
             if len(filled) > 1:
                 other = next(other for other in filled if other != name)
-                raise BadRow(f"{name} holds messages, which can't be joined with {other}")
+                raise BadRow(f"{name} holds messages, which can't be joined with {other}. {logs.AS_WRITTEN}")
             # Answers inside the prompt are context, not lessons.
             request.messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in request.messages]
+            notes.unwrapped[name] = True
             return request, True
         if name in columns.guessed:
             raise unknown_columns(list(fields))
+        notes.unwrapped |= {name: False} if _is_json(fields[name], name) else {}
     return logs.Request([_as_message("user", [fields[name] for name in filled])]), False
 
 
 def _answer(
-    fields: dict[str, Any], columns: Columns, logged: logs.Request | None, unused: set[str]
+    fields: dict[str, Any], columns: Columns, logged: logs.Request | None, notes: Notes
 ) -> tuple[list[Message], bool]:
     """Returns the messages of the answer's columns, and whether they came as messages."""
-    filled = {name: fields[name] for name in columns.completion if as_text(fields[name]).strip()}
-    for name, value in filled.items():
-        if logged and logs.is_error(value, logged):
+    filled = [name for name in columns.completion if as_text(fields[name]).strip()]
+    for name in () if columns.is_literal else filled:
+        if logged and logs.is_error(fields[name], logged):
             raise SetAside("failed_request")
-        if (messages := logs.read_response(value, name, unused)) is not None:
+        if (messages := logs.read_response(fields[name], name, notes.unused)) is not None:
             if len(filled) > 1:
-                raise BadRow(f"{name} holds messages, which can't be joined with another column")
+                raise BadRow(f"{name} holds messages, which can't be joined with another column. {logs.AS_WRITTEN}")
+            notes.unwrapped[name] = True
             return messages, True
         if name in columns.guessed:
             if not columns.chat:
                 raise unknown_columns(list(fields))
             return [], False
-        # An export that wrote its prompt as JSON text has quoted a plain answer too.
-        is_quoted = logged and isinstance(value, str) and re.fullmatch(r'"(?:[^"\\\n]|\\.)*"', value)
-        if is_quoted and any(isinstance(fields[asked], str) for asked in columns.prompt):
-            filled[name] = parse_cell(value, name)
-    return [_as_message("assistant", list(filled.values()))], False
+        notes.unwrapped |= {name: False} if _is_json(fields[name], name) else {}
+    return [_as_message("assistant", [fields[name] for name in filled])], False
+
+
+def _is_json(value: Any, column: str) -> bool:
+    return isinstance(logs.structured(value, column), list | dict)
 
 
 def _as_message(role: str, values: list[Any]) -> Message:
@@ -145,10 +178,9 @@ def _with_answer(asked: list[Message], answer: list[Message], columns: Columns, 
         )
         if repeated[: len(said)] != said:
             raise BadRow(
-                f"{columns.completion[0]} holds a conversation that doesn't start with the prompt. "
-                "If the model should write that JSON, put it as text in an assistant message"
+                f"{columns.completion[0]} holds a conversation that doesn't start with the prompt. {logs.AS_WRITTEN}"
             )
-        own_system = [m for m in answer[:1] if m["role"] == "system" and asked[0]["role"] != "system"]
+        own_system = [m for m in answer[:1] if m["role"] == "system" and not any(a["role"] == "system" for a in asked)]
         return [*own_system, *asked, *[m for m in answer if m["role"] != "system"][len(said) :]]
     if not (answer and asked and asked[-1]["role"] == "assistant" and (answer[0]["content"] or is_reply)):
         return [*asked, *answer]
@@ -156,9 +188,7 @@ def _with_answer(asked: list[Message], answer: list[Message], columns: Columns, 
         begun = {key: value for key, value in asked[-1].items() if key != "weight"}
         return [*asked[:-1], joined(begun, answer[0]), *answer[1:]]
     name = columns.completion[0]
-    remedy = (
-        f"To train on the conversation alone, set data.ignore={name}" if columns.chat else "End it on a user's turn"
-    )
+    remedy = f"To train on the conversation alone, set data.ignore={name}" if columns.chat else logs.AS_WRITTEN
     raise BadRow(f"{columns.chat or columns.prompt[0]} ends with an answer, and {name} holds another. {remedy}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from data_prep.columns import names_the_columns
-from data_prep.marks import VerdictTally
+from data_prep.doubts import VerdictTally, WrapperTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
 from data_prep.privacy import ContactTally
@@ -20,7 +20,7 @@ from retort.console import progress
 from retort.encoding import Encoded
 from retort.errors import InputError
 from retort.example import Example
-from retort.sources import KEYS, data_sources
+from retort.sources import KEYS, TABLES, data_sources, data_suffix
 
 USUAL_MAX_LENGTH = 2048
 TOO_LONG_SHARE = 0.05
@@ -43,6 +43,7 @@ class Intake:
         self.unused: dict[str, None] = {}
         self.with_reasoning = 0
         self.verdicts = VerdictTally()
+        self._wrappers = WrapperTally()
         self.contacts = ContactTally(data.privacy)
         self._problems: list[Screened] = []
         self._too_long: dict[str, list[int]] = {}
@@ -60,6 +61,9 @@ class Intake:
                 if len(self._problems) == PROBLEMS_SHOWN and not self.data.skip_unreadable:
                     break
         self._refuse_unreadable()
+        if odd := self._wrappers.unreadable(self.data.skip_unreadable):
+            self.rejected += [Rejection(file, line, "unreadable") for file, line in odd]
+            self.rows = [row for row in self.rows if (row.file, row.line) not in odd]
         self._refuse_missing_columns()
         self._refuse_idle_filters()
         for part, lengths in () if drops_long_rows else self._too_long.items():
@@ -70,10 +74,13 @@ class Intake:
 
     def _records(self) -> Iterator[tuple[str, str, Record]]:
         is_header = partial(names_the_columns, data=self.data, needs_answer=self.needs_answers)
-        for part, sources in data_sources(self.data).items():
+        parts = data_sources(self.data)
+        # Beside a table, which is what gets saved in a code page, JSON is UTF-8 as its standard says.
+        tables = [source for sources in parts.values() for source in sources if data_suffix(source.path) in TABLES]
+        for part, sources in parts.items():
             for source in sources:
-                record = None
-                for record in read_records(source, is_header, self.data.encoding):
+                record, encoding = None, self.data.encoding if source in tables or not tables else None
+                for record in read_records(source, is_header, encoding):
                     yield part, source.name, record
                 if record is None and len(sources) == 1:
                     raise InputError(f"{source.name} has no rows.")
@@ -101,6 +108,7 @@ class Intake:
         self.rows.append(row)
         self.columns[result.columns] = None
         self.unused |= dict.fromkeys(result.unused if len(self.unused) < MOST_UNUSED else ())
+        self._wrappers.add(result.file, result.line, result.unwrapped)
         self.with_reasoning += result.has_reasoning
         self.answer_columns.update(result.answer_columns)
         self.contacts.volunteered.update(result.volunteered)

@@ -11,52 +11,72 @@ from itertools import takewhile
 from operator import eq
 
 from data_prep import twins
+from data_prep.privacy import STAND_IN
 from retort.example import Example
 
 TEMPLATE_PROMPTS = 5  # so many alike prompts are a template's, and each differs where it matters
-REWORDED = 3  # words on each side
+MOST_REWORDED, REWORDED_SHARE = 3, 0.25  # words on each side, and their share of the sentences that differ
 MOST_EDITS = 40  # words in all
 SHORT_ANSWER, LONG_ANSWER = 3, 8  # words
-MISSPELT = 0.8  # the similarity of two spellings
+MISSPELT = 0.9  # the similarity of two spellings
 FILLERS = frozenset(
     "a an the please pls kindly just hi hello hey thanks thank you can could would do i my me that so um ok".split()  # noqa: SIM905
 )
 _WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")  # Chinese and Japanese go by characters
+_SENTENCE_END = re.compile(r"[.?!:]\s|[\n。]")
 
 
 @dataclass(frozen=True)
 class Wording:
-    words: tuple[str, ...]  # the user's
+    typed: tuple[str, ...]  # the user's words with their punctuation
+    words: tuple[str, ...]  # and without it
     vocabulary: frozenset[str]
+    letters: str
+    sentences: frozenset[str]
     setting: str  # the system prompt and the tools' results
     answer: tuple[str, ...]
 
     @staticmethod
     def of(example: Example) -> "Wording":
-        words = tuple(_WORD.findall(twins.asked(example, with_system=False)))
-        setting = "\n".join(m["content"] for m in example.prompt if m["role"] in ("system", "tool"))
-        calls = [call["function"] for call in example.answer.get("tool_calls", ())]
-        answer = " ".join([example.answer["content"], *map(str, calls)])
-        return Wording(words, frozenset(words), twins.folded(setting), tuple(_WORD.findall(twins.folded(answer))))
+        said, setting = (
+            "\n\n".join(message["content"] for message in example.prompt if message["role"] in roles)
+            for roles in (("user",), ("system", "tool"))
+        )
+        calls = [str(call["function"]) for call in example.answer.get("tool_calls", ())]
+        answer = twins.folded(" ".join([example.answer["content"], *calls]))
+        words = tuple(_WORD.findall(asked := twins.folded(said)))
+        return Wording(
+            typed=tuple(_WORD.findall(STAND_IN.sub("@", said.casefold()))),
+            words=words,
+            vocabulary=frozenset(words),
+            letters=twins.letters(asked),
+            sentences=frozenset(map(twins.folded, _SENTENCE_END.split(said))),
+            setting=twins.folded(setting),
+            answer=tuple(_WORD.findall(answer)),
+        )
 
 
 def is_near_duplicate(first: Wording, second: Wording, alike_prompts: int) -> bool:
-    """Takes two of a group of `alike_prompts` distinct prompts that MinHash found alike."""
+    """Takes two of a group of `alike_prompts` distinct prompts that were found alike."""
     is_template = alike_prompts >= TEMPLATE_PROMPTS
     same_answer = bool(first.answer) and first.answer == second.answer
     if first.setting and second.setting and first.setting != second.setting and (is_template or not same_answer):
         return False
-    if first.words == second.words:
-        return True
     if not same_answer and all(0 < len(row.answer) <= SHORT_ANSWER for row in (first, second)):
-        return False  # whatever differs, it changes the label
-    changed = first.vocabulary ^ second.vocabulary
-    is_reworded = same_answer and not is_template
-    if len(changed) > MOST_EDITS or (not is_reworded and _has_digits("".join(changed))):
+        return first.typed == second.typed  # any other difference may be what changes the label
+    if first.words == second.words or (same_answer and not is_template and first.letters == second.letters):
+        return True
+    changed, is_reworded = first.vocabulary ^ second.vocabulary, same_answer and not is_template
+    # Another number is another case, unless a long answer is the same for both, as with two tickets' numbers.
+    numbers_matter = not is_reworded or len(first.answer) < LONG_ANSWER
+    if len(changed) > MOST_EDITS or (numbers_matter and _has_digits("".join(changed))):
         return False
     edits = [edit for edit in _edits(first.words, second.words) if not _is_slight(*edit)]
-    longest = max(sum(len(edit[side]) for edit in edits) for side in (0, 1))
-    return not edits or (is_reworded and (longest <= REWORDED or len(first.answer) >= LONG_ANSWER))
+    removed, added = (sum(len(edit[side]) for edit in edits) for side in (0, 1))
+    if not is_reworded or max(removed, added) > MOST_REWORDED:
+        return not edits
+    differing = len(_WORD.findall(" ".join(first.sentences ^ second.sentences)))
+    return not (removed and added) or removed + added <= REWORDED_SHARE * differing
 
 
 def _edits(first: tuple[str, ...], second: tuple[str, ...]) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:

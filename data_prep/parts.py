@@ -22,6 +22,7 @@ KINDS = {
 _KIND_OF = {name: kind for kind, names in KINDS.items() for name in names}
 # What APIs put beside a part's text. With any other key, a bare list is the user's own JSON.
 TEXT_KEYS = {"type", "text", "cachecontrol", "citations", "annotations", "logprobs", "thought", "thoughtsignature"}
+MEDIA_KEYS = {"source", "data", "fileuri", "mimetype", "url"}
 TEXT_ONLY = "Retort trains on text only"
 
 
@@ -53,6 +54,8 @@ def read_content(value: Any, *, is_result: bool = False) -> Content:
     """Reads a message's content. What isn't parts is kept as JSON text, as is a tool's result that only looks so."""
     if isinstance(value, dict) and "content_type" in value and isinstance(value.get("parts"), list):  # ChatGPT's export
         return read_parts(value["parts"])
+    if isinstance(value, dict) and "type" in value and not is_result and is_parts([value]):
+        return read_parts([value])
     if value == [] or is_parts(value):
         return read_parts(value)
     if not isinstance(value, list):
@@ -113,7 +116,9 @@ def _is_as_apis_write(part: dict[str, Any]) -> bool:
     if kind == "text":
         return isinstance(part.get("text"), str) and keys <= TEXT_KEYS
     if "type" not in part:
-        return isinstance(_body(part), dict) and len(keys - TEXT_KEYS) == 1
+        body = _body(part)
+        is_described = kind != "media" or (isinstance(body, dict) and bool(set(map(_folded, body)) & MEDIA_KEYS))
+        return isinstance(body, dict) and len(keys - TEXT_KEYS) == 1 and is_described
     if kind == "media":
         return any(isinstance(part.get(key), dict) for key in ("source", part["type"])) or "image_url" in part
     return kind == "nothing" or bool(_call_id(part)) or "thinking" in part

@@ -68,7 +68,7 @@ def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
 def _jsonl(name: str, lines: Iterator[str]) -> Iterator[Record]:
     for line, text in enumerate(lines, 1):
         text = text.removeprefix("\ufeff").strip()  # files joined with cat keep each one's mark
-        if line == 1 and (text in ("[", "{") or text.startswith("[{")):
+        if line == 1 and (text in ("[", "{") or (text.startswith("[{") and '"choices"' not in text)):
             raise InputError(f"{name} is a JSON document, not one object a line. Rename it to end in .json.")
         if text:
             try:
@@ -121,4 +121,6 @@ def _is_column(value: Any) -> bool:
 
 
 def _record(line: int, value: Any) -> Record:
+    if isinstance(value, list) and len(value) in (2, 3) and isinstance(value[0], dict) and "messages" in value[0]:
+        value = dict(zip(("request", "response", "metadata"), value, strict=False))  # as OpenAI's cookbook logs them
     return Record(line, value if isinstance(value, dict) else BadRow("a row must be a JSON object"))

@@ -81,9 +81,10 @@ def parse_cell(value: Any, what: str) -> Any:
     try:
         parsed = parse_json(value, what)
     except BadRow:
+        literal = value.strip().replace("}\n {", "}, {")  # a numpy array has no commas
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of escapes that Python doesn't know
-            return parse_json(json.dumps(ast.literal_eval(value.strip())), what)
+            return parse_json(json.dumps(ast.literal_eval(literal)), what)
         raise
     is_encoded_twice = isinstance(parsed, str) and parsed.startswith(("[", "{"))
     return parse_cell(parsed, what) if is_encoded_twice else parsed

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from data_prep import marks, twins
-from data_prep.columns import find_columns
+from data_prep.columns import Columns, find_columns
 from data_prep.formats import Reading, read_row
 from data_prep.privacy import Scrubber
 from data_prep.records import BadRow, Record, SetAside, as_text, cell, column_key
@@ -18,7 +18,7 @@ from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
 from retort.config import DataConfig
 from retort.encoding import Encoded
-from retort.example import Example, Message, is_trained
+from retort.example import Example, Message, is_trained, says_something
 from retort.files import read_users_text
 from retort.reasoning import split_reasoning
 from retort.rendering import TemplateMismatch
@@ -35,7 +35,9 @@ class Row:
     supervised_tokens: int
     content_key: int
     prompt_key: int  # the prompt exactly
-    twin_key: int  # the prompt, whatever its case and spacing
+    twin_key: int  # the prompt, whatever its case, spacing and punctuation
+    letters_key: int  # the same with only its letters and digits, and with the answer
+    answer_key: int
     earlier_keys: tuple[int, ...]  # the content_key of each shorter conversation inside this one
     meta_key: int
     signatures: bytes
@@ -62,6 +64,7 @@ class Screened:
     unused: tuple[str, ...] = ()  # columns, and keys of messages
     verdicts: dict[str, str] = field(default_factory=dict)  # of the columns that may judge the answer
     answer_key: int = 0
+    unwrapped: dict[str, bool] = field(default_factory=dict)
     has_reasoning: bool = False
     cells: dict[str, str] = field(default_factory=dict)  # of the columns that the config names
     problem: str | None = None  # stops the run, unless the user opts to skip
@@ -115,14 +118,14 @@ class Screener:
         if is_filtered(cells, self.data):
             return "filtered"
         columns = find_columns(list(fields), self.data, needs_answer=self.needs_answers)
-        spare = {name: fields[name] for name in columns.spare if column_key(name) not in self._spoken_for}
+        spare = self._spare(fields, columns)
         if failure := marks.logged_failure(spare):
             return failure
         reading = read_row(f"{result.file}:{result.line}", fields, columns)
         example = _without_reasoning(reading.example) if self.data.reasoning == "remove" else reading.example
         self._describe(reading, example, result)
         result.verdicts = marks.verdicts(spare)
-        result.answer_key = _key(example.messages[-1:]) if result.verdicts else 0
+        result.answer_key = _key([[m["content"], m.get("tool_calls")] for m in example.messages[-1:]])
         if reason := next(filter(None, starmap(marks.reason_to_set_aside, result.verdicts.items())), None):
             if self.needs_answers:
                 return reason
@@ -152,6 +155,8 @@ class Screener:
             content_key=_key([example.messages, example.tools]),
             prompt_key=_key([example.prompt, example.tools]),
             twin_key=_key(twins.asked(example, with_system=True) if has_setting else asked),
+            letters_key=_key([twins.letters(asked), result.answer_key]),
+            answer_key=result.answer_key,
             earlier_keys=tuple(_key([turn.messages, turn.tools]) for turn in earlier),
             meta_key=_key(example.meta),
             signatures=twins.signatures_of(asked),
@@ -164,13 +169,24 @@ class Screener:
         )
         return None
 
+    def _spare(self, fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+        """Returns the columns that nothing has claimed, with those inside a log's metadata."""
+        spare = {name: fields[name] for name in columns.spare}
+        if isinstance(inner := spare.get("metadata"), dict):
+            spare |= {f"metadata.{name}": value for name, value in inner.items()}
+        claimed = self._spoken_for | set(map(column_key, self.data.ignore))
+        return {
+            name: value for name, value in spare.items() if column_key(name.removeprefix("metadata.")) not in claimed
+        }
+
     def _describe(self, reading: Reading, example: Example, result: Screened) -> None:
         result.columns, result.answer_columns = reading.columns.describe(), reading.columns.completion
         filled = (name for name, value in example.meta.items() if value not in (None, ""))
         result.unused = (
             *(name for name in filled if column_key(name) not in self._spoken_for),
-            *sorted(reading.unused),
+            *sorted(reading.notes.unused),
         )
+        result.unwrapped = reading.notes.unwrapped
         result.has_reasoning = any(is_trained(m) and m.get("reasoning_content") for m in example.messages)
 
     def vet(self, example: Example, result: Screened) -> tuple[Example, Encoded, bool] | str:
@@ -235,7 +251,7 @@ def _trimmed(example: Example) -> Example:
 def _emptiness(example: Example, needs_answers: bool) -> str | None:
     answers = list(filter(is_trained, example.messages))
     needed = answers if needs_answers else answers[:-1]
-    if not answers or not all(answer["content"].strip() or answer.get("tool_calls") for answer in needed):
+    if not answers or not all(map(says_something, needed)):
         return "empty_answer"
     if not any(message["role"] == "user" and message["content"].strip() for message in example.prompt):
         return "empty_prompt"

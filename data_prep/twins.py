@@ -29,8 +29,9 @@ NEIGHBOURS = 16  # compared with each prompt in a band's bucket, which keeps the
 TEMPLATE_DEPTH = 4
 TEMPLATE_SAMPLE = 1000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-# Brackets and symbols stay, and so does what is part of a number or of a sum, as in 3.5, -2 and 4 * 5.
-_PUNCTUATION = re.compile(r"""[-–*_/.,:!?;"`“”„\u2018«»¿¡。、「」؟،।—](?<![.,:](?=\d))(?<![-–*_/](?= ?[\d(]))""")
+# Brackets and symbols stay, and so does what is part of a number or of a sum, as in 3.5 and 4 - 2.
+_PUNCTUATION = re.compile(r"""[-–.,:!?;"`“”„\u2018«»¿¡。、「」؟،।—](?<![.,:](?=\d))(?<![-–](?= ?[\d(]))""")
+_NOT_SAID = re.compile(r"\b(?:please|pls|kindly|hi|hello|hey|thanks|thank you)\b|[\W_]")
 
 
 def asked(example: Example, *, with_system: bool) -> str:
@@ -45,6 +46,11 @@ def folded(text: str) -> str:
     text = STAND_IN.sub("@", text)  # each row has its own, which would hide that two rows were alike
     text = _PUNCTUATION.sub(" ", text.replace("'", "").replace("’", "")).strip() or text
     return "\n".join(" ".join(part.split()).ljust(SHINGLE) for part in text.split("\n\n") if part.strip())
+
+
+def letters(text: str) -> str:
+    """Returns only the letters and digits of folded text, without a greeting, a please or a thanks."""
+    return _NOT_SAID.sub("", text)
 
 
 def shingles(text: str) -> Shingles:

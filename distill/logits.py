@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
-from retort.encoding import Encoder, TokenSequence
+from retort.encoding import HELLO, Encoder, TokenSequence
 from retort.engine.engine import Engine
 from retort.engine.head import Chunk, ChunkLoss
 from retort.engine.packing import Pack
@@ -35,6 +35,13 @@ def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> None:
         raise InputError(
             f"teacher.kl_weight: the teacher ends an answer with {end or 'no token'} and the student with "
             f"{student.end_of_turn}, so it would learn not to stop. Give both one template."
+        )
+    theirs, ours = (encoder.renderer.turn(HELLO).answer.strip() for encoder in (model.encoder, student))
+    if theirs != ours:
+        raise InputError(
+            f"teacher.kl_weight: the teacher writes an answer as {theirs!r} and the student as {ours!r}, so the "
+            "teacher would score tokens out of place. Give both one template, and set teacher.template_args as "
+            "model.template_args."
         )
 
 

@@ -43,7 +43,9 @@ def _template_variables(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in arguments:
         if not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
             raise ValueError(f"{name} is not a variable that can be set; name one such as enable_thinking")
-    return arguments
+    # In a recipe YAML reads these words as booleans. On the command line "no" would be text, which counts as true.
+    switches = {"yes": True, "on": True, "no": False, "off": False}
+    return {name: switches.get(str(v), v) if name.endswith("thinking") else v for name, v in arguments.items()}
 
 
 def _text_encoding(name: str) -> str:
@@ -104,6 +106,7 @@ class DataConfig:
     system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
     system_file: str | None = None
     ignore: Names = ()
+    literal: bool = False
     reasoning: Literal["keep", "remove"] = "keep"
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     max_length: PositiveInt | None = None

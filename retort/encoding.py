@@ -12,7 +12,7 @@ from retort.example import Example, strings
 from retort.omissions import OmissionCheck
 from retort.rendering import Renderer, TemplateMismatch, any_of
 
-_HELLO = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
+HELLO = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Encoder:
     @cached_property
     def end_of_turn(self) -> str:
         """The token that ends an answer. Raises TemplateMismatch if the template can't be trained on."""
-        return self.renderer.turn(_HELLO).end
+        return self.renderer.turn(HELLO).end
 
     @property
     def end_of_turn_id(self) -> int:

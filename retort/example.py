@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from retort.reasoning import split_reasoning
+
 # {"role", "content"}, and where they apply "tool_calls", "tool_call_id", "name", "reasoning_content" and "weight"
 Message = dict[str, Any]
 
@@ -26,7 +28,7 @@ class Example:
 
     @property
     def has_answer(self) -> bool:
-        return bool(self.answer["content"].strip() or self.answer.get("tool_calls"))
+        return says_something(self.answer)
 
     def answered(self, content: str) -> "Example":
         return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}])
@@ -43,6 +45,25 @@ class Example:
 
 def is_trained(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def says_something(answer: Message) -> bool:
+    """Says whether an answer has a call, or text beyond its think block."""
+    return bool(answer.get("tool_calls") or split_reasoning(answer["content"])[1])
+
+
+def with_call_ids(messages: list[Message]) -> list[Message]:
+    """Gives each call without an id one of nine characters, and each result without one its call's."""
+    found, unanswered = [], list[str]()
+    for turn, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            calls = [{"id": f"call{turn:03}{number:02}"} | call for number, call in enumerate(calls)]
+            message = message | {"tool_calls": calls}
+            unanswered += [call["id"] for call in calls]
+        elif message["role"] == "tool":
+            message = {"tool_call_id": unanswered.pop(0) if unanswered else ""} | message
+        found.append(message)
+    return found
 
 
 def usual_system_prompt(examples: Iterable[Example]) -> str:

@@ -33,7 +33,10 @@ def load_weights(
     """The base's weights, or a full set of tuned ones from `folder`. `for_adapter` is one that will be put on them."""
     name = str(folder or base.name)
     # Before torch 2.13, FSDP takes only floats. The bits are the same.
-    four_bit = NF4 | {"bnb_4bit_compute_dtype": device.dtype, "bnb_4bit_quant_storage": "float32" if to_shard else None}
+    four_bit = nf4_settings(base) | {
+        "bnb_4bit_compute_dtype": device.dtype,
+        "bnb_4bit_quant_storage": "float32" if to_shard else None,
+    }
     # Some releases of transformers choose SDPA for these, which leaves their soft-capping out.
     attention = "eager" if getattr(base.config.get_text_config(), "attn_logit_softcapping", None) else None
     transformers.logging.disable_progress_bar()
@@ -63,6 +66,12 @@ def load_weights(
         _embed_new_tokens(model, base)
     model.generation_config = greedy_decoding(base)
     return model
+
+
+def nf4_settings(base: BaseModel) -> dict[str, Any]:
+    """Gemma 3n clamps the weights of its AltUp layers in place, which 4 bits can't take."""
+    has_altup = hasattr(base.config.get_text_config(), "altup_num_inputs")
+    return NF4 | ({"llm_int8_skip_modules": ["lm_head", r".*\.altup\..*"]} if has_altup else {})
 
 
 def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> PreTrainedModel | PeftModel:
@@ -95,8 +104,11 @@ def with_adapter(model: PreTrainedModel, folder: Path, device: Device) -> PeftMo
 def _embed_new_tokens(model: PreTrainedModel, base: BaseModel) -> None:
     """Each starts as the mean token, so that every load gives the same model and old predictions barely move."""
     new, known = list(base.new_token_ids), min(base.new_token_ids)
+    sizes = {name: len(layer.weight) for name, layer in model.named_modules() if isinstance(layer, torch.nn.Embedding)}
     model.resize_token_embeddings(base.vocabulary, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    # Gemma 4 has a further table, for its layers' own inputs.
+    grown = [layer for name, size in sizes.items() if len((layer := model.get_submodule(name)).weight) > size]
+    for layer in {model.get_input_embeddings(), model.get_output_embeddings(), *grown}:
         for table in layer.parameters():
             table[new] = table[:known].mean(0, dtype=torch.float32).to(table.dtype)
 

@@ -12,7 +12,7 @@ from retort import team
 from retort.base_model import BaseModel
 from retort.config import Config, ModelSource
 from retort.device import Device, release_memory
-from retort.encoding import Encoded, Encoder
+from retort.encoding import HELLO, Encoded, Encoder
 from retort.engine.inference import inference_engine
 from retort.example import Example
 from retort.files import digest, file_digest
@@ -104,9 +104,8 @@ class LocalModel:
     def probes(self, examples: Sequence[Example]) -> list[Encoded]:
         """A few short rows and the longest, for the fast path's check."""
         by_size = sorted(examples, key=_size)
-        hello = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
         *probes, fallback = (
-            Encoded(row.id, (self.encoder.approximate(row),)) for row in [*by_size[:2], *by_size[-1:], hello]
+            Encoded(row.id, (self.encoder.approximate(row),)) for row in [*by_size[:2], *by_size[-1:], HELLO]
         )
         fitting = [probe for probe in probes if probe.length <= (self.base.context_length or probe.length)]
         return fitting or [fallback]

@@ -30,18 +30,17 @@ KNOWN_TAGS = (
     ThinkTags("<seed:think>", "</seed:think>"),
     ThinkTags("<thought>\n", "\n</thought>\n\n"),  # EXAONE Deep
 )
-# After a space or a backtick, the tag is being talked about.
-_ONLY_CLOSED = re.compile(r"(?<![ `])</think>")
+# After a space, a quote or a bracket, the tag is being talked about.
+_ONLY_CLOSED = re.compile(r"""(?<![ `'"(\[=>])</think>(?![`'"])""")
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """Returns the reasoning in a leading think block, and the answer.
+    """Returns the reasoning in a leading <think> block, and the answer. Other tags count only in their own template.
 
     Where the prompt opened the block, as R1's does, a reply has only the closing tag.
     """
-    for tags in KNOWN_TAGS:
-        if found := tags.split(text):
-            return found
+    if found := THINK.split(text):
+        return found
     if (closing := _ONLY_CLOSED.search(text)) and "<think>" not in text[: closing.start()]:
         return text[: closing.start()].strip(), text[closing.end() :].strip()
     return "", text.strip()

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from retort.chat_template import with_arguments
 from retort.errors import InputError, first_line
-from retort.example import Example, Message
+from retort.example import Example, Message, with_call_ids
 from retort.reasoning import KNOWN_TAGS, THINK, ThinkTags, split_reasoning
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one or more of them
@@ -63,13 +63,16 @@ class Renderer:
         self.control_tokens = {token.content for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._control = any_of(self.control_tokens)
 
-        self._takes_parts, self._takes_system, self._takes_calls = False, True, True
+        self._takes_system = self._takes_calls = True
+        self._takes_parts = self._needs_short_ids = self._has_other_tags = False
         if _ASKED not in self._try_render(_PROBE.prompt):  # some multimodal templates take only lists of parts
             self._takes_parts = True
             self._takes_parts = _ASKED in self._try_render(_PROBE.prompt)
         self.prompt(_PROBE)
         self._takes_system = bool(self._try_render([{"role": "system", "content": _ASKED}, _USER]))
         self._takes_calls = bool(self._try_render(CALL_PROBE.messages))
+        long_id = CALL_PROBE.answer | {"tool_calls": [_CALL | {"id": "call_0123456789"}]}
+        self._needs_short_ids = self._takes_calls and not self._try_render([_USER, long_id])
 
         self._named_tags = next((tags for tags in KNOWN_TAGS if tags.appear_in(tokenizer.chat_template)), None)
         tags = self._named_tags or THINK
@@ -84,6 +87,7 @@ class Renderer:
         with suppress(TemplateMismatch):
             self._learn_layout()
         self._tags = self._own_tags or self._named_tags or THINK
+        self._has_other_tags = THINK.closing.strip() not in self._tags.closing
 
     @property
     def stop_tokens(self) -> list[str]:
@@ -113,7 +117,7 @@ class Renderer:
         """Moves a think block out of an answer's text, if the template has its own way to write one."""
         if not (self._own_tags or self._named_tags) or message["role"] != "assistant":
             return message
-        reasoning, answer = split_reasoning(message["content"])
+        reasoning, answer = (self._named_tags or THINK).split(message["content"]) or split_reasoning(message["content"])
         if answer == message["content"].strip():
             return message
         reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), reasoning]))
@@ -211,7 +215,8 @@ class Renderer:
         return ""
 
     def _render(self, example: Example, for_generation: bool, template: str | None = None) -> str:
-        messages = [self._as_template_reads(m) for m in (example.prompt if for_generation else example.messages)]
+        messages = example.prompt if for_generation else example.messages
+        messages = list(map(self._as_template_reads, _with_short_ids(messages) if self._needs_short_ids else messages))
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages, example.tools, chat_template=template, tokenize=False, add_generation_prompt=for_generation
@@ -226,9 +231,29 @@ class Renderer:
         return text
 
     def _as_template_reads(self, message: Message) -> Message:
+        if self._has_other_tags:  # this model never wrote the <think> block of an earlier answer
+            message = self.with_reasoning_apart(message)
         if reasoning := message.get("reasoning_content"):
             message = message | dict.fromkeys(REASONING_KEYS, reasoning)
         return message | {"content": [{"type": "text", "text": message["content"]}]} if self._takes_parts else message
+
+
+def _with_short_ids(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters and digits. Servers keep the end of a longer one."""
+
+    def short(id: Any) -> str:
+        return re.sub(r"[^A-Za-z0-9]", "", str(id))[-9:].rjust(9, "0")
+
+    return [
+        message
+        | ({"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else {})
+        | (
+            {"tool_calls": [c | {"id": short(c["id"])} for c in message["tool_calls"]]}
+            if "tool_calls" in message
+            else {}
+        )
+        for message in with_call_ids(messages)
+    ]
 
 
 def any_of(tokens: set[str]) -> re.Pattern[str]:

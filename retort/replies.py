@@ -101,7 +101,8 @@ class ReplyReader:
         if example.answer.get("tool_calls") and not self._schema:
             with suppress(TemplateMismatch):
                 return self.encoder.reference(example), ()
-        return split_reasoning(example.answer["content"])[1], calls_of(example.answer)
+        answer = self.encoder.renderer.with_reasoning_apart(example.answer)["content"]
+        return split_reasoning(answer)[1], calls_of(example.answer)
 
     def _parse(self, text: str, example: Example, schema: dict[str, Any]) -> Message:
         prefix = self.encoder.prompt_text(example)

@@ -17,7 +17,7 @@ import openai
 from retort.config import LIMIT_KEYS, ModelSource
 from retort.engine.sampling import GREEDY, Sampling
 from retort.errors import InputError, RunError, first_line
-from retort.example import Example, Message
+from retort.example import Example, Message, with_call_ids
 from retort.generation import Samplings
 from retort.reasoning import split_reasoning
 from retort.replies import Prediction, calls_of
@@ -182,18 +182,13 @@ def request_body(endpoint: Endpoint, example: Example, limit: int, sampling: Sam
 def chat_fields(example: Example) -> dict[str, Any]:
     """The prompt in OpenAI's form, where each call has an id that its result repeats."""
     messages: list[Message] = []
-    unanswered: list[str] = []
-    for turn, given in enumerate(example.prompt):
+    for given in with_call_ids(example.prompt):
         message: Message = {key: given[key] for key in ("role", "content", "name") if key in given}
-        for number, call in enumerate(given.get("tool_calls", ())):
-            unanswered.append(call.get("id") or f"call{turn:03}{number:02}")
+        for call in given.get("tool_calls", ()):
             function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-            message.setdefault("tool_calls", []).append(
-                {"id": unanswered[-1], "type": "function", "function": function}
-            )
+            message.setdefault("tool_calls", []).append({"id": call["id"], "type": "function", "function": function})
         if given["role"] == "tool":
-            oldest = unanswered.pop(0) if unanswered else ""
-            message["tool_call_id"] = given.get("tool_call_id") or oldest
+            message["tool_call_id"] = given["tool_call_id"]
         messages.append(message)
     return {"messages": messages} | ({"tools": example.tools} if example.tools else {})
 

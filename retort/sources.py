@@ -14,7 +14,8 @@ from retort.config import DataConfig
 from retort.errors import InputError, first_line, suggest
 from retort.files import existing_file
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+TABLES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet")
 KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")

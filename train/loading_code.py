@@ -8,7 +8,7 @@ from retort.base_model import BaseModel
 from retort.config import Config
 from retort.device import Device
 from retort.example import Example, usual_system_prompt, usual_tools
-from retort.loading import NF4
+from retort.loading import nf4_settings
 
 
 def loading_code(config: Config, base: BaseModel, device: Device, folder: Path, merged: bool = False) -> str:
@@ -19,7 +19,8 @@ def loading_code(config: Config, base: BaseModel, device: Device, folder: Path, 
     arguments = ["path"] if full else [repr(base.name), *([f"revision={base.commit!r}"] if base.commit else [])]
     arguments += [f"dtype={repr('auto') if merged else device.dtype}", f"device_map={device.place!r}", *remote]
     if quantized:
-        settings = [f"{key}={value!r}" for key, value in NF4.items()] + [f"bnb_4bit_compute_dtype={device.dtype}"]
+        settings = [f"{key}={value!r}" for key, value in nf4_settings(base).items()]
+        settings += [f"bnb_4bit_compute_dtype={device.dtype}"]
         arguments.append(
             "quantization_config=BitsAndBytesConfig(\n" + "".join(f"        {s},\n" for s in settings) + "    )"
         )

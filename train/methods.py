@@ -1,7 +1,7 @@
 """Full, LoRA and QLoRA: which weights are trained. Those are always held in fp32."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,14 +63,14 @@ def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
 def with_adapters(
     model: PreTrainedModel, method: MethodConfig, commit: str | None = None, new_tokens: Sequence[int] = ()
 ) -> PreTrainedModel | PeftModel:
-    """Marks what is trained. Towers that text never reaches are left alone, and so are routers."""
+    """Marks what is trained. Towers that text never reaches are left alone."""
     unused = towers(model)
     if method.name == "full":
         for tower in unused.values():
             tower.requires_grad_(False)
         return model
-    routers = [name for name, module in model.named_modules() if _is_router(module)]
-    skipped = "|".join([*(rf"{re.escape(name)}(\..*)?" for name in unused), *map(re.escape, routers)])
+    bypassed = map(re.escape, _unfit_for_lora(model))
+    skipped = "|".join([*(rf"{re.escape(name)}(\..*)?" for name in unused), *bypassed])
     modules = {name: module for name, module in model.named_modules() if not (skipped and re.fullmatch(skipped, name))}
     layers = sorted({name.rpartition(".")[2] for name, module in modules.items() if _is_adaptable(module, model)})
     tables = [name for name, module in modules.items() if module in token_tables(model)]
@@ -97,9 +97,12 @@ def with_adapters(
     return adapted
 
 
-def _is_router(module: torch.nn.Module) -> bool:
-    """Llama 4's is a linear layer that returns two tensors, which LoRA can't add to."""
-    return isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
+def _unfit_for_lora(model: PreTrainedModel) -> Iterator[str]:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router"):
+            yield name  # Llama 4's returns two tensors
+        elif all(hasattr(module, part) for part in ("A_log", "D", "out_proj")):
+            yield f"{name}.out_proj"  # Mamba's kernels read its weight, and never call it
 
 
 def _is_adaptable(module: torch.nn.Module, model: PreTrainedModel) -> bool:

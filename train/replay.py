@@ -16,7 +16,7 @@ from retort.models import LocalModel
 from retort.run_folder import RunFolder
 
 # Samples at temperature 1 keep the base's distribution. Training on its greedy answers would sharpen it.
-AS_THE_BASE_WOULD = TeacherConfig(model="base", temperature=1)
+AS_THE_BASE_WOULD = TeacherConfig(model="base", temperature=1, reasoning="keep")
 
 
 def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: RunFolder) -> Prepared | None:

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data_prep.records import BadRow, SetAside
+from retort.errors import InputError
 from tests import tiny
 from tests.data_prep import shapes
 from tests.data_prep.test_formats import example, said
@@ -51,6 +52,11 @@ def test_one_chat_in_every_shape_gives_the_same_example(chat, write):
         [{"text": "Paris", "type": "city"}],
         [{"type": "model", "value": "X5"}],
         [{"type": "file", "name": "a.txt"}],
+        [{"text": "Buy milk"}, {"text": "Call Bob"}],
+        {"type": "doc", "content": [{"type": "text", "text": "Hello"}]},
+        {"role": "model", "value": "Kate"},
+        {"type": "ai", "content": "A poem", "confidence": 0.9},
+        [{"document": {"id": 3}}],
         {"parts": ["bolt", "nut"]},
         {"choices": ["a", "b"], "status": "failed"},
         {"message": "Done", "output": {"rows": 2}},
@@ -66,6 +72,37 @@ def test_real_json_stays_json(value):
         assert example({"prompt": written, "completion": written}).messages == tiny.chat(text, text).messages
         assert example({"input": ASKED, "output": written}).answer["content"] == text
     assert example({"messages": [*ASKED, said("assistant", text)]}).answer["content"] == text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"request": {"model": "m", "prompt": "Hi"}, "response": {"model": "m", "response": "Hello", "done": True}},
+        {"request": {"model": "m", "contents": ["Hi"]}, "response": "Hello"},
+        {"input": {"args": [ASKED], "kwargs": {}}, "output": "Hello"},
+        {"input": '"Hi"', "output": '"Hello"', "traceId": "t"},
+        {"prompt": [{"text": "Hi"}], "completion": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]},
+        {"inputs": {"prompts": ["Hi"]}, "outputs": {"generations": [[{"text": "Hello", "generation_info": None}]]}},
+        {
+            "input": [{"lc": 1, "id": ["messages", "HumanMessage"], "kwargs": {"content": "Hi"}}],
+            "output": {"type": "AIMessageChunk", "content": "Hello"},
+        },
+        {"messages": "[{'role': 'user', 'content': 'Hi'}\n {'role': 'assistant', 'content': 'Hello'}]"},
+        {"messages": None, "response": tiny.chat("Hi", "Hello").messages},
+        {"conversation": "\n\nHuman: Hi\n\nAssistant: Hello"},
+    ],
+)
+def test_other_tools_logs_are_read(fields):
+    assert example(fields).messages == tiny.chat("Hi", "Hello").messages
+
+
+def test_other_json_among_logged_answers_stops_the_run(prepared, filler):
+    rows = [{"input": row["prompt"], "output": said("assistant", row["completion"])} for row in filler]
+    rows[3]["output"] = {"detail": "Bad gateway"}
+    with pytest.raises(InputError, match=r"rows.jsonl:4: output holds JSON that is not a message.*data.literal=true"):
+        prepared(rows)
+    assert [(r.line, r.reason) for r in prepared(rows, skip_unreadable=True).rejected] == [(4, "unreadable")]
+    assert all(row.answer["content"].startswith("{") for row in prepared(rows, literal=True).train.examples)
 
 
 def test_an_exports_quoted_answer_is_unquoted_and_a_users_is_not():
@@ -94,6 +131,9 @@ def test_a_column_that_repeats_a_chats_answer_is_not_another_turn():
         ({"promptFeedback": {"blockReason": "OTHER"}}, "failed_request"),
         ({"error": {"type": "rate_limit", "message": "Slow down"}}, "failed_request"),
         ({"error": "timeout"}, "failed_request"),
+        ({"type": "errored", "error": {}}, "failed_request"),
+        ({"object": "error", "message": "Too long"}, "failed_request"),
+        ("null", "failed_request"),
         ({"status_code": 500, "body": {}}, "failed_request"),
     ],
 )
@@ -118,6 +158,11 @@ def test_a_response_that_didnt_finish_is_set_aside(response, reason):
         ({"messages": [said("user", [{"text": "What?"}, {"hologram": {}}])]}, "text only"),
         ({"messages": [said("user", "What?", images=["a.png"])]}, "text only"),
         ({"input": ASKED, "output": {"role": "assistant"}}, "no content"),
+        ({"modelInput": {"prompt": "[INST] Hi", "max_gen_len": 9}, "modelOutput": {}}, "no messages that Retort"),
+        ({"input": ASKED, "output": 'data: {"object":"chat.completion.chunk"}'}, "streamed"),
+        ({"input": ASKED, "output": [{"candidates": []}] * 2}, "streamed"),
+        ({"input": [{"role": "user", "text": "Hi"}], "output": "a"}, "no content"),
+        ({"prompt": "<image>\nWhat is it?", "completion": "a"}, "text only"),
         ({"body": "Hi", "response": "Hello"}, "data.prompt=COLUMN"),
     ],
 )

@@ -14,7 +14,15 @@ def all_rows(data):
 
 
 @pytest.mark.parametrize(
-    "mark", [{"loss": False}, {"train": False}, {"Training": "false"}, {"masked": True}, {"feedback": "thumbs_down"}]
+    "mark",
+    [
+        {"loss": False},
+        {"train": False},
+        {"Training": "false"},
+        {"masked": True},
+        {"feedback": {"rating": "thumbsDown"}},
+        {"label": False},
+    ],
 )
 def test_a_turn_marked_not_to_be_trained_has_weight_0(mark):
     chat = tiny.chat("Hi", "Bad", "No", "Good").messages
@@ -31,6 +39,10 @@ def test_a_turn_marked_not_to_be_trained_has_weight_0(mark):
         ("Thumbs Down", False, True, "thumbs_down"),
         ("feedback", None, "👎", "thumbs_down"),
         ("rating", 1, -1, "thumbs_down"),
+        ("user-feedback", [1], [0], "thumbs_down"),
+        ("Thumbs up/down", "Up", "Down", "thumbs_down"),
+        ("is_helpful", 1.0, 0.0, "thumbs_down"),
+        ("masked", False, True, "marked_untrained"),
         ("train", True, False, "marked_untrained"),
     ],
 )
@@ -46,10 +58,18 @@ def test_a_label_that_may_be_the_class_or_a_verdict_stops_the_run(prepared, fill
     is_sky = [row | {"label": row["completion"] == "blue"} for row in filler]
     numbered = [row | {"completion": row["prompt"], "label": at % 2} for at, row in enumerate(filler)]
     for rows, poor, left in ((is_sky, "false", 10), (numbered, "0", 20)):
-        with pytest.raises(InputError, match=f'data.exclude={{label:"{poor}"}}.*data.ignore=label'):
+        with pytest.raises(InputError, match=f'data.exclude={{label:."{poor}".}}.*data.ignore=label'):
             prepared(rows)
         assert len(all_rows(prepared(rows, exclude={"label": poor}))) == left
     assert not prepared([row | {"label": int(row["label"])} for row in is_sky]).rejected
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("helpful", (0, 3, 12)), ("Weight", (0, 3.5, 1)), ("label", ("true", "false", "half-true"))]
+)
+def test_a_mark_with_other_values_too_stops_the_run(column, values, prepared, filler):
+    with pytest.raises(InputError, match=f"data.ignore={column}"):
+        prepared([row | {column: values[at % 3]} for at, row in enumerate(filler)])
 
 
 def test_a_trace_export_gives_only_its_finished_generations(prepared, filler):

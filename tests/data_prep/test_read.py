@@ -139,10 +139,26 @@ def test_a_workbook_gives_the_rows_of_its_one_data_sheet():
     assert read("a.xlsx") == [*ROWS, {"prompt": "No answer", "completion": ""}]
     assert [record.line for record in records("a.xlsx")] == [4, 5, 6, 8]
 
+    sheet.merge_cells("B6:B8")
+    book.save("a.xlsx")
+    assert read("a.xlsx")[-1] == {"prompt": "No answer", "completion": ROWS[-1]["completion"]}
+
     book.copy_worksheet(sheet)
     book.save("a.xlsx")
     with pytest.raises(InputError, match="several sheets: Tickets, Tickets Copy"):
         read("a.xlsx")
+    sheet["A4"] = "=1+1"
+    book.save("a.xlsx")
+    with pytest.raises(InputError, match="formula in A4 has no result"):
+        read("a.xlsx")
+
+
+def test_a_tables_code_page_leaves_json_beside_it_alone(prepared, filler):
+    Path("a.csv").write_text(table([*filler, {"prompt": "Où?", "completion": "Là"}]), encoding="cp1252")
+    Path("test.jsonl").write_text(lines([{"prompt": "Un café?", "completion": "Voilà"}]), encoding="utf-8")
+    data = prepared("a.csv", test="test.jsonl", encoding="cp1252", validation=0)
+    assert "Là" in [row.answer["content"] for row in data.train.examples]
+    assert data.test.examples[0].answer["content"] == "Voilà"
 
 
 @pytest.mark.parametrize(
@@ -155,6 +171,9 @@ def test_a_workbook_gives_the_rows_of_its_one_data_sheet():
         (0.125, "0%", "13%"),
         (1234.5, '"$"#,##0.00_);\\("$"#,##0.00\\)', "$1,234.50"),
         (-5, "0.0\\ [$€-407]", "-5.0 €"),
+        (1234, '#,##0.00 "EUR"', "1,234.00 EUR"),
+        (0.125, "0.0#%", "12.5%"),
+        (1500000, '#,##0,"K"', "1500000"),
         (True, "General", "TRUE"),
         (datetime.datetime(2024, 1, 5), "mm-dd-yy", "2024-01-05"),
         ("#N/A", "General", "#N/A"),

@@ -153,7 +153,12 @@ SENTENCE = "my new card has still not arrived at the address that I gave when I 
         ((f"{PASSAGE} What is 31 * 34?", ""), (f"{PASSAGE} What is 31 * 35?", ""), False),
         ((f"{PASSAGE} What is 31 * 34?", "1054"), (f"{PASSAGE} What is 31 - 34?", "-3"), False),
         ((f"{PASSAGE} Capital of Austria?", "Vienna"), (f"{PASSAGE} Capital of Australia?", "Canberra"), False),
-        (("Hi, help!!! (Lost: card...)", "a"), ("hi help (lost card)", "b"), True),
+        (("Hi, help!!! (Lost: card...)", "a"), ("hi help lost card", "a"), True),
+        ((f"{PASSAGE}. Was Rollo French?", "no"), (f"{PASSAGE}. Was Charles Danish?", "no"), False),
+        ((f"{SENTENCE}, aged 21", "low"), (f"{SENTENCE}, aged 39", "low"), False),
+        (("What is 5!", "120"), ("What is 5?", "5"), False),
+        ((f"{SENTENCE}: activate it", "It is now ready."), (f"{SENTENCE}: deactivate it", "It is now blocked."), False),
+        (("Order #1,000", "a"), ("Please: order 1000", "a"), True),
         (("I can’t top-up", "a"), ("I cant top up?", "a"), True),
         (
             (SENTENCE, "It is on its way to you."),
@@ -168,6 +173,11 @@ def test_near_duplicates_differ_only_in_what_doesnt_matter(trained, held_out, is
     test = tiny.write_rows("test.jsonl", [dict(zip(("prompt", "completion"), held_out, strict=True))])
     data = prepare_anew(DataConfig(path=rows, test=test), base, 0, needs_answers=False)
     assert [rejection.matches for rejection in data.rejected] == ["test.jsonl:1"] * is_dropped
+
+
+def test_a_prompt_typed_otherwise_counts_for_the_proportions(prepared, filler):
+    rows = [{"prompt": "cancel it", "completion": "cancel"}] * 9 + [{"prompt": "Cancel it. ", "completion": "upgrade"}]
+    assert not prepared(rows + filler).rejected
 
 
 def test_a_template_with_few_rows_each_makes_no_near_duplicates(prepared):

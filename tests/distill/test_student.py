@@ -185,3 +185,12 @@ def test_a_real_server_teaches(model_folder, monkeypatch):
         served = [f"teacher.url={server.url}/v1", "teacher.key_env=SERVER_KEY", "teacher.max_new_tokens=20"]
         assert train([*job, *served, "teacher.samples=6", "teacher.temperature=0.1", "teacher.select=majority"]) == 0
     assert read_json(Path("run/teacher/report.json"))["answers"] == 6 * 108 + 12
+
+
+def test_a_teacher_whose_prompt_ends_in_another_think_state_gives_no_logits(model_folder, capsys):
+    template, rows = tiny.template_path("qwen3"), tiny.write_rows("rows.jsonl", tiny.colour_rows(40))
+    job = [f"model.name={model_folder}", f"teacher.model={model_folder}", f"data.path={rows}", "teacher.kl_weight=1"]
+    job += [f"model.template={template}", f"teacher.template={template}", "dry_run=true"]
+    assert train([*job, "model.template_args.enable_thinking=no"]) == 2
+    assert "set teacher.template_args" in capsys.readouterr().err
+    assert train([*job, "model.template_args.enable_thinking=no", "teacher.template_args.enable_thinking=false"]) == 0

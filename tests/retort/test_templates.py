@@ -113,7 +113,32 @@ def test_a_reply_to_an_open_think_block_is_split_at_its_closing_tag(reply, stopp
 
 def test_a_served_reply_may_have_only_the_closing_tag():
     assert split_reasoning("Hm.</think>A") == ("Hm.", "A")
-    assert split_reasoning("End it with </think>.") == ("", "End it with </think>.")
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gptoss", "gemma4_v9"])
+@pytest.mark.parametrize(
+    "text", ["End it with </think>.", 'reply.split("</think>")[-1]', "<thought>Go.</thought> Stop"]
+)
+def test_other_tags_and_quoted_ones_are_the_authors_text(name, text):
+    encoder, row = Encoder(tiny.tokenizer_for(name)), tiny.chat("How?", text)
+    assert text in trained_text(encoder, row)
+    assert ReplyReader(encoder).expected(row) == (text, ())
+
+
+def test_an_earlier_think_block_stays_out_of_a_prompt_that_has_other_tags():
+    row = tiny.chat("One?", "<think>\nHm.\n</think>\n\n1", "Two?", "2")
+    expected = inference_ids("gptoss", tiny.chat("One?", "1", "Two?", "2").prompt)
+    assert Encoder(tiny.tokenizer_for("gptoss")).prompt_ids(row) == expected
+
+
+@pytest.mark.parametrize(("given", "written"), [({}, "call00100"), ({"id": "call_Ab12Cd34Ef56"}, "2Cd34Ef56")])
+def test_mistral_gets_call_ids_of_the_length_that_it_takes(given, written):
+    asked, answer = calling("a").messages
+    call = {key: value for key, value in answer["tool_calls"][0].items() if key != "id"} | given
+    result = {"role": "tool", "content": "Found"} | ({"tool_call_id": given["id"]} if given else {})
+    row = Example("", [asked, answer | {"tool_calls": [call]}, result, ROWS["single"].answer], CALL_PROBE.tools)
+    encoder = Encoder(tiny.tokenizer_for("mistral_7b_v0_3"))
+    assert encoder.decode(encoder.encode(row).sequences[-1].ids.tolist()).count(written) == 2
 
 
 @pytest.mark.parametrize("name", ["gemma4_v9", "glm5", "laguna_v4", "nemotron_3_nano", "olmo3_instruct", "qwen3_6"])

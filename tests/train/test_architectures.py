@@ -70,3 +70,14 @@ def test_a_template_that_only_the_processor_has_is_used():
     template = tiny.template_path("qwen2_5").read_text()
     (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     assert BaseModel.resolve(ModelConfig(name="base")).encoder.tokenizer.chat_template == template
+
+
+def test_gemma_4s_further_table_gets_the_same_new_rows_in_stock_code(train):
+    tiny.save(Path("base"), "gemma4", words=tiny.tokenizer(("<s>", "</s>")))
+    run = train("model.name=base", "model.template=chatml", "export.formats=merged", "eval.gates.a={metric:loss,max:9}")
+    assert read_json(run / "eval/export-merged/comparison.json")["largest_difference"] < 1e-4
+    logits = []
+    for folder in (run / "model", run / "export/merged"):
+        exec(card_code(folder).replace("=256", "=1"), card := {})
+        logits.append(card["model"](input_ids=card["inputs"]).logits)
+    torch.testing.assert_close(*logits, atol=1e-3, rtol=0)

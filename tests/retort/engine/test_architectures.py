@@ -29,7 +29,7 @@ def stock_answer(model, request):
 
 @pytest.mark.parametrize("kind", [*tiny.MULTIMODAL, *tiny.HYBRIDS])
 def test_it_keeps_every_speed_up_and_matches_stock_code(kind, capsys):
-    model = adapted(kind, targets=("x_proj", "in_proj") if kind == "mamba" else ("all-linear",))
+    model = adapted(kind)
     found = checked(engine(model, pack_tokens=4096), EXAMPLES)
     assert type(found) is (PaddedEngine if kind in PADDED else FastEngine)
     assert len(found.speedups) == len(USUAL) - (kind in PADDED)
