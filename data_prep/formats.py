@@ -6,7 +6,7 @@ from typing import Any
 
 from data_prep import logs, marks
 from data_prep.chat import chat_messages, history_messages, joined, tool_schemas
-from data_prep.columns import Columns, unknown_columns
+from data_prep.columns import PROMPTS, Columns, unknown_columns
 from data_prep.parts import TEXT_ONLY, reasoning_text
 from data_prep.records import BadRow, SetAside, as_text, column_key, parse_cell
 from retort.example import Example, Message
@@ -18,7 +18,7 @@ SPREADSHEET_ERROR = re.compile(
 )
 
 
-_QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_QUOTED = re.compile(r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')  # a JSON string
 _PICTURE_PLACE = re.compile(r"\A<(?:image|video|audio)>|\n<(?:image|video|audio)>\Z")
 
 
@@ -51,6 +51,8 @@ def read_row(row_id: str, fields: dict[str, Any], columns: Columns) -> Reading:
     answer, is_reply = _answer(fields, columns, request if is_logged else None, notes)
     if columns.chat and not _adds_an_answer(request.messages, answer):
         answer, columns = [], replace(columns, completion=())
+    elif columns.chat:
+        _refuse_question_beside(request.messages, spare)
     if is_reply and not columns.system and "instructions" in columns.spare:  # a stored response of OpenAI's
         columns = replace(columns, system="instructions")
 
@@ -72,7 +74,7 @@ def _refuse_media(fields: dict[str, Any], columns: Columns) -> None:
     for name in (*columns.spare, *columns.prompt, *columns.completion):
         is_named_so = name in columns.spare and marks.MEDIA.fullmatch(column_key(name))
         if fields[name] in (marks.MEDIA_CELL, [marks.MEDIA_CELL]) or (
-            is_named_so and as_text(fields[name] or "").strip() not in ("", "[]")
+            is_named_so and as_text(fields[name] or "").strip().casefold() not in ("", "[]", "none", *marks.NO)
         ):
             raise BadRow(
                 f"its column {name} holds pictures, sounds or files, which the model would never see; {TEXT_ONLY}. "
@@ -115,7 +117,10 @@ def _unquoted(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
 def _request(fields: dict[str, Any], columns: Columns, notes: Notes) -> tuple[logs.Request, bool]:
     """Returns the row's prompt or chat, and whether it came as messages."""
     if columns.chat:
-        return logs.Request(chat_messages(fields[columns.chat], columns.chat, notes.unused)), True
+        given = logs.structured(fields[columns.chat], columns.chat)
+        if isinstance(given, dict) and (whole := logs.read_request(given, columns.chat, notes.unused)):
+            return whole, True
+        return logs.Request(chat_messages(given, columns.chat, notes.unused)), True
     filled = [name for name in columns.prompt if as_text(fields[name]).strip()]
     for name in () if columns.is_literal else filled:
         if request := logs.read_request(fields[name], name, notes.unused):
@@ -169,6 +174,16 @@ def _adds_an_answer(chat: list[Message], answer: list[Message]) -> bool:
         return True
     is_repeat = answer[-1]["content"].strip() in chat[-1]["content"]
     return not (is_repeat and answer[-1].get("tool_calls") in (None, chat[-1].get("tool_calls")))
+
+
+def _refuse_question_beside(chat: list[Message], spare: dict[str, Any]) -> None:
+    """The answer beside a chat may be to a question that is also beside it."""
+    for name in (name for name in spare if column_key(name) in PROMPTS and isinstance(spare[name], str)):
+        if not any(spare[name].strip() in message["content"] for message in chat):
+            raise BadRow(
+                f"its {name} is not among its messages. If those are its earlier turns, rename their column history; "
+                f"if {name} isn't needed, set data.ignore={name}"
+            )
 
 
 def _with_answer(asked: list[Message], answer: list[Message], columns: Columns, is_reply: bool) -> list[Message]:

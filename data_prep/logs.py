@@ -33,6 +33,7 @@ STREAMED = {"chat.completion.chunk", "message_start", "response.created"}
 AS_WRITTEN = "If it is JSON for the model to read or write, set data.literal=true"
 _BROKEN_CHAT = re.compile(r"""(?s)\s*[\[{].{0,200}?\\?['"]role\\?['"]:\s*\\?['"](?:system|user|assistant)\b""")
 _SERVER_EVENTS = re.compile(r'(?:event: [\w.]+\n)?data: \{.*"(?:chat\.completion\.chunk|message_start|candidates)"')
+_PYTHON_OBJECT = re.compile(r"(?:ChatCompletion(?:Message)?|ModelResponse|AIMessage|Message)\((?:id|content)=['N]")
 
 
 @dataclass
@@ -67,6 +68,8 @@ def read_request(value: Any, column: str, unused: set[str]) -> Request | None:
 def read_response(value: Any, column: str, unused: set[str]) -> list[Message] | None:
     """Raises SetAside for a response that failed or was cut off."""
     value = _alone(structured(value, column))
+    if isinstance(value, str) and _PYTHON_OBJECT.match(value):
+        raise BadRow(f"{column} holds a Python object as it prints; log it as JSON, with model_dump()")
     if _is_stream(value):
         raise BadRow(f"{column} holds the chunks of a streamed answer; log the whole message")
     if isinstance(value, list) and value and all(map(_is_choice, value)):
@@ -157,9 +160,12 @@ def _inside_response(value: dict[str, Any], column: str, unused: set[str]) -> li
         inner = value.get(key)
         if key == "content" and is_from_api and isinstance(inner, dict):
             inner = inner | {"role": "model"}
+        if key == "choices" and isinstance(inner, list) and all(map(_lacks_only_a_role, inner)):
+            inner = [choice | {"message": choice["message"] | {"role": "assistant"}} for choice in inner]
         if (is_from_api or not is_parts(inner)) and (found := read_response(inner, column, unused)) is not None:
             return found
-    text = first_of(value, "text", "response", "completion") if is_from_api else None
+    is_chains = column == "outputs" and value.keys() == {"output"}  # LangSmith
+    text = first_of(value, "text", "response", "completion", "output") if is_from_api or is_chains else None
     return [{"role": "assistant", "content": text}] if isinstance(text, str) else None
 
 
@@ -184,6 +190,10 @@ def _is_choice(value: Any) -> bool:
         return False
     is_candidate = isinstance(value.get("content"), dict) and is_parts(value["content"].get("parts"))
     return is_candidate or is_message(value.get("message")) or bool(value.keys() & {"generation_info", *ENDING_KEYS})
+
+
+def _lacks_only_a_role(choice: Any) -> bool:
+    return isinstance(choice, dict) and isinstance(choice.get("message"), dict) and "content" in choice["message"]
 
 
 def _is_stream(value: Any) -> bool:

@@ -27,7 +27,7 @@ Kind = Literal["trained_if", "trained_unless", "good_if", "good_unless", "label"
 _KINDS: dict[Kind, str] = {
     "trained_if": r"weight|loss(mask|weight|scale)?|train(ing|able|onturn)?",
     "trained_unless": r"mask(ed)?",
-    "good_if": r"ktotag|thumbs?(up(down)?)?|(is|was)?(liked|desirable|helpful)|(user)?(feedback|vote|reaction)",
+    "good_if": r"ktotag|thumbs?(up(down)?)?|(is|was)?(liked|desirable|helpful)|(user)?(feedback|vote)|feedbackrating",
     "good_unless": r"thumbs?down|disliked",
     "label": r"label|(user)?rating",  # these have many other uses
 }

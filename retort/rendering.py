@@ -114,13 +114,13 @@ class Renderer:
         return Turn(prompt, answer.replace(_THOUGHT, reasoning), end)
 
     def with_reasoning_apart(self, message: Message) -> Message:
-        """Moves a think block out of an answer's text, if the template has its own way to write one."""
-        if not (self._own_tags or self._named_tags) or message["role"] != "assistant":
+        """Moves a think block out of an answer's text, if the template or the message has its own place for one."""
+        if message["role"] != "assistant" or not (self._own_tags or self._named_tags or "reasoning_content" in message):
             return message
         reasoning, answer = (self._named_tags or THINK).split(message["content"]) or split_reasoning(message["content"])
         if answer == message["content"].strip():
             return message
-        reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), reasoning]))
+        reasoning = "\n\n".join(filter(None, dict.fromkeys([message.get("reasoning_content", "").strip(), reasoning])))
         return message | {"content": answer, "reasoning_content": reasoning}
 
     def split_reply(self, example: Example, reply: str, stopped: bool = True) -> tuple[str, str]:
@@ -241,7 +241,7 @@ class Renderer:
 def _with_short_ids(messages: list[Message]) -> list[Message]:
     """Mistral's templates take only ids of nine letters and digits. Servers keep the end of a longer one."""
 
-    def short(id: Any) -> str:
+    def short(id: object) -> str:
         return re.sub(r"[^A-Za-z0-9]", "", str(id))[-9:].rjust(9, "0")
 
     return [

@@ -102,7 +102,7 @@ def _unfit_for_lora(model: PreTrainedModel) -> Iterator[str]:
         if isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router"):
             yield name  # Llama 4's returns two tensors
         elif all(hasattr(module, part) for part in ("A_log", "D", "out_proj")):
-            yield f"{name}.out_proj"  # Mamba's kernels read its weight, and never call it
+            yield from (f"{name}.out_proj", f"{name}.dt_proj")  # Mamba's kernels read these, and never call them
 
 
 def _is_adaptable(module: torch.nn.Module, model: PreTrainedModel) -> bool:

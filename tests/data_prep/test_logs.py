@@ -88,6 +88,8 @@ def test_real_json_stays_json(value):
             "output": {"type": "AIMessageChunk", "content": "Hello"},
         },
         {"messages": "[{'role': 'user', 'content': 'Hi'}\n {'role': 'assistant', 'content': 'Hello'}]"},
+        {"messages": {"messages": ASKED}, "response": {"choices": [{"message": {"content": "Hello"}}]}},
+        {"inputs": {"messages": ASKED}, "outputs": {"output": "Hello"}},
         {"messages": None, "response": tiny.chat("Hi", "Hello").messages},
         {"conversation": "\n\nHuman: Hi\n\nAssistant: Hello"},
     ],
@@ -163,6 +165,8 @@ def test_a_response_that_didnt_finish_is_set_aside(response, reason):
         ({"input": ASKED, "output": [{"candidates": []}] * 2}, "streamed"),
         ({"input": [{"role": "user", "text": "Hi"}], "output": "a"}, "no content"),
         ({"prompt": "<image>\nWhat is it?", "completion": "a"}, "text only"),
+        ({"messages": ASKED, "question": "And then?", "answer": "a"}, "question is not among its messages"),
+        ({"prompt": "Hi", "response": "ChatCompletionMessage(content='a')"}, "Python object"),
         ({"body": "Hi", "response": "Hello"}, "data.prompt=COLUMN"),
     ],
 )

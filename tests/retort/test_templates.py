@@ -100,6 +100,7 @@ def test_reasoning_is_trained_in_the_models_own_form(name, arguments, plain, wit
     assert trained_text(encoder, tiny.chat("Q", "A")) == plain
     assert trained_text(encoder, reasoned(tiny.chat("Q", "A"), "R")) == with_reasoning
     assert trained_text(encoder, tiny.chat("Q", "<think>\nR\n</think>\n\nA")) == with_reasoning
+    assert trained_text(encoder, reasoned(tiny.chat("Q", "<think>R</think>A"), "R")) == with_reasoning
 
 
 @pytest.mark.parametrize(

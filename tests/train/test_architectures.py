@@ -81,3 +81,10 @@ def test_gemma_4s_further_table_gets_the_same_new_rows_in_stock_code(train):
         exec(card_code(folder).replace("=256", "=1"), card := {})
         logits.append(card["model"](input_ids=card["inputs"]).logits)
     torch.testing.assert_close(*logits, atol=1e-3, rtol=0)
+
+
+def test_gemma_3n_takes_qlora(train):
+    shape = tiny.MULTIMODAL["gemma4"][0] | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "laurel_rank": 4}
+    tiny.save(Path("base"), "gemma3n_text", **shape)
+    run = train("model.name=base", "method=qlora", "eval.gates.a={metric:loss,max:9}")
+    assert runs.metrics(run)[-1]["loss"] < runs.metrics(run)[0]["loss"]
