@@ -57,11 +57,11 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
 
 def _repeats(rows: Sequence[Row]) -> set[int]:
     """Returns the places of the copies to drop. A prompt's different answers keep their proportions exactly."""
-    counts = Counter(row.twin_key for row in rows)
-    repeated = [at for at, row in enumerate(rows) if counts[row.twin_key] > 1]
+    counts = Counter(row.task_key for row in rows)
+    repeated = [at for at, row in enumerate(rows) if counts[row.task_key] > 1]
 
     def prompt(at: int) -> tuple[str, int]:
-        return rows[at].part, rows[at].twin_key
+        return rows[at].part, rows[at].task_key
 
     dropped: set[int] = set()
     for _, places in groupby(sorted(repeated, key=prompt), key=prompt):

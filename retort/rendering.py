@@ -23,14 +23,7 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "a
 _SCHEMA = {"type": "object", "properties": {"word": {"type": "string"}, "count": {"type": "integer"}}}
 CALL_PROBE = Example(
     "",
-    [
-        _USER,
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [_CALL],
-        },
-    ],
+    [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}],
     [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _SCHEMA}}],
 )
 
@@ -244,16 +237,13 @@ def _with_short_ids(messages: list[Message]) -> list[Message]:
     def short(id: object) -> str:
         return re.sub(r"[^A-Za-z0-9]", "", str(id))[-9:].rjust(9, "0")
 
-    return [
-        message
-        | ({"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else {})
-        | (
-            {"tool_calls": [c | {"id": short(c["id"])} for c in message["tool_calls"]]}
-            if "tool_calls" in message
-            else {}
-        )
-        for message in with_call_ids(messages)
-    ]
+    found = [dict(message) for message in with_call_ids(messages)]
+    for message in found:
+        if "tool_call_id" in message:
+            message["tool_call_id"] = short(message["tool_call_id"])
+        if "tool_calls" in message:
+            message["tool_calls"] = [call | {"id": short(call["id"])} for call in message["tool_calls"]]
+    return found
 
 
 def any_of(tokens: set[str]) -> re.Pattern[str]:

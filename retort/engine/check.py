@@ -45,6 +45,8 @@ def checked(engine: FastEngine, examples: Sequence[Encoded], new_tokens: int = 0
         if reason := _needs_own_rows(engine.causal_lm, max(longest, engine.pack_tokens)):
             say("speed", f"Using padded batches, since {reason}.")
             engine = PaddedEngine.like(engine)
+            if not has_recurrent_layers(engine.causal_lm):  # padding a prompt would move its tokens' places too
+                engine.drop(Speedup.KV_CACHE)
         with _adapters_in_effect(engine):
             objection = _drop_faulty(engine, _Comparison(reference, sequences))
     if objection:
