@@ -1,10 +1,17 @@
-"""What no single row can show: whether a column is a verdict on the answers, and whether JSON is a log's wrapper."""
+"""What no single row can show: whether a column is a verdict or JSON a log's wrapper, and whose a contact is."""
+
+from collections import Counter
 
 from data_prep import marks
 from data_prep.logs import AS_WRITTEN
+from retort.config import PrivacyConfig
 from retort.errors import InputError
+from retort.privacy.values import canonical
 
 FEW = 4  # values of a column, or answers that go with one value
+RECURRING_ANSWERS = 5  # or one row in a thousand, if that is more
+SYSTEM_CONTACTS = 10  # more than this are hardly the organisation's own
+LISTED = 10
 
 
 class VerdictTally:
@@ -67,3 +74,32 @@ class WrapperTally:
                 "data.skip_unreadable=true."
             )
         return {(file, line) for (file, _), lines in mixed.items() for line in lines}
+
+
+class ContactTally:
+    """Stops the run where only the user can tell whose a contact is."""
+
+    def __init__(self, config: PrivacyConfig) -> None:
+        self.config = config
+        self.volunteered: Counter[str] = Counter()
+        self.from_system: set[str] = set()
+
+    def refuse_doubtful(self, rows: int) -> None:
+        decided = set(map(canonical, self.config.replace))
+        recurring = [
+            f"  {contact} in {count:,} answers"
+            for contact, count in self.volunteered.most_common()
+            if count >= max(RECURRING_ANSWERS, rows / 1000) and not decided & {contact, "@" + contact.partition("@")[2]}
+        ]
+        if recurring:
+            raise InputError(
+                "\n".join(
+                    ["These contacts recur, and may be your organisation's or an employee's:", *recurring[:LISTED]]
+                )
+                + "\nList each under data.privacy.allow=[…] to train on it, or data.privacy.replace=[…] for a stand-in."
+            )
+        if self.config.system_contacts == "auto" and len(self.from_system) > SYSTEM_CONTACTS:
+            raise InputError(
+                f"The system prompts give {len(self.from_system):,} different contacts and names, which may be "
+                "customers'. Set data.privacy.system_contacts=replace for stand-ins, or =keep to train on them."
+            )

@@ -8,7 +8,7 @@ from data_prep import logs, marks
 from data_prep.chat import chat_messages, history_messages, joined, tool_schemas
 from data_prep.columns import PROMPTS, Columns, unknown_columns
 from data_prep.parts import TEXT_ONLY, reasoning_text
-from data_prep.records import BadRow, SetAside, as_text, column_key, parse_cell
+from data_prep.records import BadRow, SetAside, as_text, column_key, is_blank, parse_cell
 from retort.example import Example, Message
 
 # What a formula leaves in a cell when it fails, in Excel's commoner languages, Google Sheets and LibreOffice.
@@ -121,7 +121,7 @@ def _request(fields: dict[str, Any], columns: Columns, notes: Notes) -> tuple[lo
         if isinstance(given, dict) and (whole := logs.read_request(given, columns.chat, notes.unused)):
             return whole, True
         return logs.Request(chat_messages(given, columns.chat, notes.unused)), True
-    filled = [name for name in columns.prompt if as_text(fields[name]).strip()]
+    filled = [name for name in columns.prompt if not is_blank(fields[name])]
     for name in () if columns.is_literal else filled:
         if request := logs.read_request(fields[name], name, notes.unused):
             if len(filled) > 1:
@@ -141,7 +141,7 @@ def _answer(
     fields: dict[str, Any], columns: Columns, logged: logs.Request | None, notes: Notes
 ) -> tuple[list[Message], bool]:
     """Returns the messages of the answer's columns, and whether they came as messages."""
-    filled = [name for name in columns.completion if as_text(fields[name]).strip()]
+    filled = [name for name in columns.completion if not is_blank(fields[name])]
     for name in () if columns.is_literal else filled:
         if logged and logs.is_error(fields[name], logged):
             raise SetAside("failed_request")

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from data_prep.columns import names_the_columns
-from data_prep.doubts import VerdictTally, WrapperTally
+from data_prep.doubts import ContactTally, VerdictTally, WrapperTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
-from data_prep.privacy import ContactTally
 from data_prep.read import read_records
 from data_prep.records import Record
 from data_prep.screen import Row, Screened, Screener, is_listed, named_columns
@@ -30,7 +29,8 @@ MOST_UNUSED = 200  # columns that are named
 
 
 class Intake:
-    def __init__(self, data: DataConfig, base: BaseModel, needs_answers: bool = True) -> None:
+    def __init__(self, data: DataConfig, base: BaseModel, needs_answers: bool = True, device: str = "auto") -> None:
+        self.device = device
         self.data, self.base, self.needs_answers = data, base, needs_answers
         self.max_length = _max_length(data, base)
         self.read = 0
@@ -53,9 +53,10 @@ class Intake:
         }
 
     def run(self, drops_long_rows: bool = False) -> "Intake":
-        screener = Screener(self.data, self.base, self.max_length, self.needs_answers)
+        screener = Screener(self.data, self.base, self.max_length, self.needs_answers, self.device)
         with progress("data", None) as advance:
-            for result in parallel_map(screener, self._records()):
+            screen = screener.in_batches if screener.scrubber.is_strict else partial(parallel_map, screener)
+            for result in screen(self._records()):
                 self._take(result)
                 advance(1, "rows read")
                 if len(self._problems) == PROBLEMS_SHOWN and not self.data.skip_unreadable:

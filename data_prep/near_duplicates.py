@@ -11,8 +11,8 @@ from itertools import takewhile
 from operator import eq
 
 from data_prep import twins
-from data_prep.privacy import STAND_IN
 from retort.example import Example
+from retort.privacy.stand_ins import STAND_IN
 
 TEMPLATE_PROMPTS = 5  # so many alike prompts are a template's, and each differs where it matters
 MOST_REWORDED, REWORDED_SHARE = 3, 0.25  # words on each side, and their share of the sentences that differ

@@ -20,15 +20,23 @@ def prepare(config: Config, base: BaseModel, folder: Path) -> Prepared:
     if is_whole(folder):
         prepared = Prepared.load(folder, base.encoder)
     else:
-        prepared = prepare_anew(config.data, base, config.seed, needs_answers=not config.teacher.is_set)
+        prepared = prepare_anew(
+            config.data, base, config.seed, needs_answers=not config.teacher.is_set, device=config.device
+        )
     show_report(prepared.report)
     return prepared
 
 
 def prepare_anew(
-    data: DataConfig, base: BaseModel, seed: int, *, needs_answers: bool = True, drops_long_rows: bool = False
+    data: DataConfig,
+    base: BaseModel,
+    seed: int,
+    *,
+    needs_answers: bool = True,
+    drops_long_rows: bool = False,
+    device: str = "auto",
 ) -> Prepared:
-    intake = Intake(data, base, needs_answers).run(drops_long_rows)
+    intake = Intake(data, base, needs_answers, device).run(drops_long_rows)
     parts: dict[str, list[Row]] = {name: [] for name in PARTS}
     for placed in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
         if placed.place in parts:
@@ -39,7 +47,9 @@ def prepare_anew(
     _refuse_empty(parts, intake)
     train, validation, test = (_part(parts[name], intake) for name in PARTS)
     rejected = sorted(intake.rejected, key=lambda rejection: (rejection.file, rejection.line))
-    return Prepared(train, validation, test, rejected, build_report(intake, parts))
+    changed = sorted((row for rows in parts.values() for row in rows if row.replaced), key=lambda row: row.index)
+    scrubbed = [{"id": f"{row.file}:{row.line}", "kinds": list(row.replaced)} for row in changed]
+    return Prepared(train, validation, test, rejected, build_report(intake, parts), scrubbed)
 
 
 def _part(rows: list[Row], intake: Intake) -> Part:

@@ -76,6 +76,7 @@ class Prepared:
     test: Part
     rejected: list[Rejection]
     report: dict[str, Any]
+    scrubbed: Sequence[dict[str, Any]] = ()  # the id of each row with stand-ins, and their kinds; not loaded again
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -88,6 +89,7 @@ class Prepared:
             for name, part in self.parts.items():
                 write_jsonl(partial / f"{name}.jsonl", (example.as_row() for example in part.examples))
             write_jsonl(partial / "rejected.jsonl", map(Rejection.as_row, self.rejected))
+            write_jsonl(partial / "scrubbed.jsonl", self.scrubbed)
             write_json(partial / "report.json", self.report)
 
     @staticmethod

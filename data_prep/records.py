@@ -47,8 +47,34 @@ def first_of(fields: dict[str, Any], *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
+class WrittenNumber(float):
+    """A number that was written otherwise than Python would, as 19.90 or 1e3 is."""
+
+    written: str
+
+
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else "" if value is None else _as_json(value)
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    return value.written if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False)
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _decimal(written: str) -> float:
+    if repr(plain := float(written)) == written:
+        return plain
+    number = WrittenNumber(written)
+    number.written = written
+    return number
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,7 +85,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # pandas writes a missing value as NaN.
-JSON = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=lambda name: None if name == "NaN" else name)
+JSON = json.JSONDecoder(
+    object_pairs_hook=_without_repeats,
+    parse_float=_decimal,
+    parse_constant=lambda name: None if name == "NaN" else name,
+)
 
 
 def parse_json(text: str, what: str = "the line") -> Any:

@@ -31,7 +31,9 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         privacy=config.data.privacy,
     )
     try:
-        general = prepare_anew(data, base, config.seed, needs_answers=not wanted.own_answers, drops_long_rows=True)
+        general = prepare_anew(
+            data, base, config.seed, needs_answers=not wanted.own_answers, drops_long_rows=True, device=config.device
+        )
     except InputError as error:
         message = str(error)
         for key in ("path", "prompt", "completion", "max_length"):

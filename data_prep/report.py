@@ -11,6 +11,7 @@ from data_prep.screen import Row
 from data_prep.styles import PLAIN
 from retort.config import DataConfig
 from retort.console import counted, say
+from retort.privacy.findings import scope
 
 FEW_ROWS = 50
 FEW_EXAMPLES = 10
@@ -35,7 +36,9 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
         "tokens": _lengths(kept),
         "privacy": {
             "enabled": data.privacy.enabled,
-            "rows_with_stand_ins": sum(row.contacts_replaced for row in kept),
+            "rows_with_stand_ins": sum(bool(row.replaced) for row in kept),
+            "stand_ins": _counted(kind for row in kept for kind in row.replaced),
+            **scope(data.privacy),
             "contacts_kept_from_system_prompts": len(intake.contacts.from_system),
         },
         "balance": data.stratify
@@ -62,10 +65,14 @@ def show_report(report: Mapping[str, Any]) -> None:
         say("", f"reasoning is trained in {reasoned:,} rows; data.reasoning=remove leaves it out")
     lengths = ", ".join(f"{name} {tokens[name]:,}" for name in ("median", "p95", "p99", "longest"))
     say("tokens", f"a row: {lengths}; {tokens['trained_share']:.0%} are trained on")
+    if "looked_for" in privacy:
+        say("privacy", f"looked for {privacy['looked_for']}")
+        say("", f"not for {privacy['not_looked_for']}")
     if replaced := privacy["rows_with_stand_ins"]:
-        say("privacy", f"emails and phone numbers became stand-ins in {replaced:,} of the rows")
+        kinds = f" ({counted(privacy['stand_ins'])}); scrubbed.jsonl lists them" if "stand_ins" in privacy else ""
+        say("privacy", f"{replaced:,} of the rows have stand-ins{kinds}")
     if kept := privacy["contacts_kept_from_system_prompts"]:
-        say("privacy", f"contacts kept because a system prompt gives them: {kept:,}")
+        say("privacy", f"contacts and names kept because a system prompt gives them: {kept:,}")
     if balance := report["balance"]:
         say("balance", f"{balance['column']} in train: {counted(balance['train'], VALUES_SHOWN)}")
     for note in report["notes"]:

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import starmap
+from itertools import islice, starmap
 from typing import Any
 
 import xxhash
@@ -12,7 +14,6 @@ import xxhash
 from data_prep import marks, twins
 from data_prep.columns import Columns, find_columns
 from data_prep.formats import Reading, read_row
-from data_prep.privacy import Scrubber
 from data_prep.records import BadRow, Record, SetAside, as_text, cell, column_key
 from data_prep.styles import answer_format, prompt_style
 from retort.base_model import BaseModel
@@ -20,10 +21,12 @@ from retort.config import DataConfig
 from retort.encoding import Encoded
 from retort.example import Example, Message, is_trained, says_something
 from retort.files import read_users_text
+from retort.privacy.scrub import Scrubbed, Scrubber, texts_of
 from retort.reasoning import split_reasoning
 from retort.rendering import TemplateMismatch
 
 LONG_CHAT = 16  # messages
+ROWS_TAGGED_TOGETHER = 256
 
 
 @dataclass(slots=True)
@@ -46,7 +49,7 @@ class Row:
     together: str
     style: str
     answer_format: str
-    contacts_replaced: bool
+    replaced: tuple[str, ...]  # the kinds of private data that became stand-ins
     own_system: bool
     # Filled in once the row has its place.
     index: int = 0
@@ -90,11 +93,13 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 
 
 class Screener:
-    def __init__(self, data: DataConfig, base: BaseModel, max_length: int, needs_answers: bool = True) -> None:
+    def __init__(
+        self, data: DataConfig, base: BaseModel, max_length: int, needs_answers: bool = True, device: str = "auto"
+    ) -> None:
         self.needs_answers = needs_answers
         self.data, self.encoder, self.max_length = data, base.encoder, max_length
         self.vocabulary = base.vocabulary
-        self.scrubber = Scrubber(data.privacy)
+        self.scrubber = Scrubber(data.privacy, device)
         self.system = read_users_text("data.system_file", data.system_file).strip() if data.system_file else ""
         self.named = list(named_columns(data))
         self._spoken_for = set(map(column_key, [*self.named, data.group or ""]))
@@ -111,6 +116,19 @@ class Screener:
         except (BadRow, TemplateMismatch) as problem:
             result.problem = str(problem).rstrip(".")
         return result
+
+    def in_batches(self, items: Iterator[tuple[str, str, Record]]) -> Iterator[Screened]:
+        """Screens in this process, where the strict level's models can take many rows at once and use the GPU."""
+        while batch := list(islice(items, ROWS_TAGGED_TOGETHER)):
+            self.scrubber.expect([self.system, *(text for _, _, record in batch for text in self._texts(record))])
+            yield from map(self, batch)
+
+    def _texts(self, record: Record) -> list[str]:
+        with suppress(BadRow, SetAside):
+            if isinstance(record.fields, dict):
+                columns = find_columns(list(record.fields), self.data, needs_answer=self.needs_answers)
+                return [text for _, text in texts_of(read_row("", record.fields, columns).example)]
+        return []
 
     def _screen(self, fields: dict[str, Any], result: Screened) -> str | None:
         found = {column: cell(fields, column, missing=...) for column in self.named}
@@ -139,9 +157,9 @@ class Screener:
         own_system = example.messages[0]["role"] == "system"
         if self.system and not own_system:
             example = replace(example, messages=[{"role": "system", "content": self.system}, *example.messages])
-        if isinstance(vetted := self.vet(example, result), str):
+        if isinstance(vetted := self.vet(example, result, self.scrubber.scrub), str):
             return vetted
-        example, encoded, contacts_replaced = vetted
+        example, encoded, replaced = vetted
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
         earlier = example.turns()[:-1]
         earlier += (
@@ -168,7 +186,7 @@ class Screener:
             together=cells.get(self.data.keep_together or "", "").casefold(),
             style=prompt_style(example),
             answer_format=answer_format(example),
-            contacts_replaced=contacts_replaced,
+            replaced=replaced,
             own_system=own_system,
         )
         return None
@@ -193,11 +211,13 @@ class Screener:
         result.unwrapped = reading.notes.unwrapped
         result.has_reasoning = any(is_trained(m) and m.get("reasoning_content") for m in example.messages)
 
-    def vet(self, example: Example, result: Screened) -> tuple[Example, Encoded, bool] | str:
-        """The example scrubbed, its tokens, and whether it has stand-ins; or the reason to set it aside."""
+    def vet(
+        self, example: Example, result: Screened, scrub: Callable[[Example], Scrubbed]
+    ) -> tuple[Example, Encoded, tuple[str, ...]] | str:
+        """The example scrubbed, its tokens, and the kinds of its stand-ins; or the reason to set it aside."""
         if self.encoder.holds_control_token(example):
             return "control_token"
-        scrubbed = self.scrubber.scrub(example)
+        scrubbed = scrub(example)
         if scrubbed.set_aside:
             return scrubbed.set_aside
         example = scrubbed.example
@@ -213,7 +233,7 @@ class Screener:
         if any(sequence.ids.max() >= self.vocabulary for sequence in encoded.sequences):
             raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
         result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
-        return example, encoded, scrubbed.replaced
+        return example, encoded, scrubbed.kinds
 
 
 def is_filtered(cells: dict[str, str], data: DataConfig) -> bool:

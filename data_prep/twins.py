@@ -14,9 +14,9 @@ from rensa import RMinHash
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from data_prep.privacy import STAND_IN
 from retort.engine.packing import Indices
 from retort.example import Example
+from retort.privacy.stand_ins import STAND_IN
 
 Shingles = NDArray[np.uint64]
 Signatures = NDArray[np.uint8]

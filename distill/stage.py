@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import mode
 from typing import Any
 
@@ -153,6 +154,7 @@ class Distillation:
 
     def _take_references(self, test: Answered, vetter: Vetter, are_true: bool) -> None:
         answered = Answered()
+        vetter.expect(chain(*test.answers))
         for question, (answer,) in zip(test.questions, test.answers, strict=True):
             if isinstance(vetted := vetter.vet(question.example, answer, is_reference=True), str):
                 answered.reject(question.example, vetted)
@@ -169,6 +171,7 @@ class Distillation:
             say("teacher", note, "yellow")
 
     def _take_lessons(self, part: Answered, vetter: Vetter) -> None:
+        vetter.expect(chain(*part.answers))
         lessons: list[tuple[int, Lesson]] = []
         reasons: list[list[str]] = [[] for _ in part.questions]
         for at, (question, answers) in enumerate(zip(part.questions, part.answers, strict=True)):

@@ -1,14 +1,17 @@
 """From one of the teacher's answers to a row that the student can learn, or to the reason it can't."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from data_prep.privacy import ContactTally, Scrubber
+from data_prep.doubts import ContactTally
 from data_prep.records import BadRow
 from data_prep.screen import Screened, Screener
 from eval.metrics.form import is_looping
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.example import Example, Message
+from retort.privacy.scrub import texts_of
 from retort.reasoning import THINK
 from retort.rendering import TemplateMismatch
 from retort.replies import Prediction
@@ -23,12 +26,15 @@ class Lesson:
 
 class Vetter:
     def __init__(self, config: Config, student: BaseModel, max_length: int, teachers_system: str) -> None:
+        self.config, self.contacts = config.teacher, ContactTally(config.data.privacy)
+        self.screener = Screener(config.data, student, max_length, device=config.device)
         # A contact in the teacher's system prompt is there for the student to learn, not to be replaced.
-        given = Scrubber(config.data.privacy).in_message({"content": teachers_system})
-        contacts = [finding.text for finding in given if finding.kind in ("email", "phone")]
-        privacy = replace(config.data.privacy, allow=(*config.data.privacy.allow, *contacts))
-        self.config, self.contacts = config.teacher, ContactTally(privacy)
-        self.screener = Screener(replace(config.data, privacy=privacy), student, max_length)
+        self._scrub = partial(self.screener.scrubber.scrub_answer, also_given=teachers_system)
+
+    def expect(self, answers: Iterable[Prediction]) -> None:
+        """Lets the strict scrub take these answers together."""
+        examples = (Example("", [self._message(answer)]) for answer in answers)
+        self.screener.scrubber.expect(text for example in examples for _, text in texts_of(example))
 
     def vet(self, question: Example, answer: Prediction, *, is_reference: bool) -> Lesson | str:
         """A test row's reference need only be usable. Dropping poor ones would flatter the teacher."""
@@ -39,7 +45,9 @@ class Vetter:
         ]
         screened = Screened("", "", 0)
         try:
-            vetted = self.screener.vet(replace(question, messages=[*context, self._message(answer)]), screened)
+            vetted = self.screener.vet(
+                replace(question, messages=[*context, self._message(answer)]), screened, self._scrub
+            )
         except (TemplateMismatch, BadRow):
             return "template"
         if isinstance(vetted, str):

@@ -19,6 +19,8 @@ from retort.config import Config, as_plain
 from retort.errors import InputError
 from retort.files import digest
 from retort.models import LocalModel, Model
+from retort.privacy.outgoing import shareable
+from retort.privacy.scrub import Scrubber
 from retort.teacher import TEACHER
 
 WHOLE_ANSWER = ("exact_match", "demographic_parity", "equalized_odds")  # a longer answer than any reference is wrong
@@ -68,7 +70,9 @@ class Evaluation:
             breakdown=self._breakdown(marked),
             shown=shown,
         )
-        store(results, marked, folder)
+        scrubber = Scrubber(self.config.data.privacy, self.config.device)
+        results = Results.of(shareable(as_plain(results), scrubber))
+        store(results, marked, folder, scrubber)
         return results
 
     def _measure(self, label: str, model: Model, gates: Sequence[PlannedGate], is_ours: bool) -> Measurement:

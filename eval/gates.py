@@ -16,6 +16,7 @@ from fairness.twins import Swapper
 from retort.config import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
 from retort.files import digest, file_digest
+from retort.privacy.scrub import Scrubber
 
 BASE = "base"
 SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}
@@ -50,7 +51,10 @@ class NamedGate:
             if self.judging
             else getattr(setting, "schema", None) or getattr(setting, "config", setting)
         )
-        return digest([as_plain(self.gate), repr(described), neighbours])
+        gate = as_plain(self.gate)
+        if gate.pop("scrub") is False or (isinstance(setting, Scrubber) and setting.is_strict):
+            described = described, self.gate.scrub  # only then, since stored runs' identities hold this
+        return digest([gate, repr(described), neighbours])
 
     @property
     def judging(self) -> Judging | None:

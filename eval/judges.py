@@ -37,7 +37,8 @@ class Case:
             ours, theirs = materials[0].pop("answer"), judging.material(other)["answer"]
             orders = [] if ours == theirs else [(ours, theirs), (theirs, ours)]
             materials = [materials[0] | {"A": first, "B": second} for first, second in orders]
-        return Case(tuple(_keyed(judging.question.example(material, judging.rubric)) for material in materials))
+        questions = (judging.question.example(material, judging.rubric) for material in materials)
+        return Case(tuple(_keyed(replace(q, is_sent_as_written=outcome.example.is_sent_as_written)) for q in questions))
 
 
 @dataclass(frozen=True)
@@ -149,4 +150,4 @@ class Panel:
 
 
 def _keyed(question: Example) -> Example:
-    return replace(question, id=digest(question.messages))
+    return replace(question, id=digest([question.messages, question.is_sent_as_written]))

@@ -81,7 +81,7 @@ def token_limit(encoder: Encoder | None, examples: Iterable[Example], *, tight: 
 
 
 def _prompt_key(example: Example) -> str:
-    return digest([example.prompt, example.tools])
+    return digest([example.prompt, example.tools, example.is_sent_as_written])
 
 
 def _answers(

@@ -8,7 +8,6 @@ from itertools import compress
 from pydantic import ValidationError
 
 from data_prep.as_is import read_as_is
-from data_prep.privacy import Scrubber
 from eval.gates import BASE, NamedGate, about
 from eval.judges import Labelled, labelled_cases
 from eval.measure import blank_outcome
@@ -17,12 +16,13 @@ from eval.metrics.registry import source_file
 from eval.results import rows as count_of
 from eval.rows import EMPTY, RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
 from eval.verdicts import TOLERATED_SHARE
-from retort.config import Config, ModelSource, PrivacyConfig
+from retort.config import Config, ModelSource
 from retort.device import Device
 from retort.encoding import Encoder
 from retort.errors import InputError
 from retort.example import Example
 from retort.models import LocalModel, Model
+from retort.privacy.scrub import Scrubber
 from retort.rendering import TemplateMismatch
 from retort.replies import Prediction, ReplyReader
 from retort.resolve import resolve_model
@@ -83,7 +83,7 @@ class Planner:
                 f"{other.name} has another tokenizer, so its loss per token can't be compared. "
                 "Compare answers instead, as with exact_match, chrf or preference."
             )
-        _refuse_seen_rows(named, rows, candidate, other, self.config.data.privacy)
+        _refuse_seen_rows(named, rows, candidate, other, self.config)
         slices = rows.slices(gate.by) if gate.by else None
         strata: dict[str, str] = {}
         if (gate.data and gate.data != REPLAY) or not candidate.awaits_answers:
@@ -94,11 +94,13 @@ class Planner:
                 slices, strata = _within_strata(named, rows, slices)
         labelled = []
         if named.judging and gate.labels:
-            labelled = labelled_cases(named.judging, self._own_rows("labels", gate.labels, gate.system).examples)
+            judged = self._own_rows("labels", gate.labels, gate.system)
+            labelled = labelled_cases(named.judging, (judged if gate.scrub else _sent_as_written(judged)).examples)
         return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata)
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
+        rows = rows if named.gate.scrub else _sent_as_written(rows)
         if named.gate.max_gap is not None:  # a row with a blank is in no group
             grouped = [EMPTY not in name.split(" / ") for name in rows.slices(named.gate.by)]
             rows = _only(rows, grouped, f"with a {' and '.join(named.gate.by)}")
@@ -143,6 +145,10 @@ class Planner:
         return replace(model, name=name)
 
 
+def _sent_as_written(rows: Rows) -> Rows:
+    return replace(rows, examples=[replace(example, is_sent_as_written=True) for example in rows.examples])
+
+
 def _only(rows: Rows, kept: Sequence[bool], which: str) -> Rows:
     return (
         rows
@@ -175,9 +181,7 @@ def _trained_rows(candidate: Candidate) -> Rows:
     return rows
 
 
-def _refuse_seen_rows(
-    named: NamedGate, rows: Rows, candidate: Candidate, other: Model | None, privacy: PrivacyConfig
-) -> None:
+def _refuse_seen_rows(named: NamedGate, rows: Rows, candidate: Candidate, other: Model | None, config: Config) -> None:
     if named.metric.needs == "recall":
         return
     trained: dict[str, Iterable[Example]] = {other.name: other.run.examples("train")} if other and other.run else {}
@@ -185,7 +189,8 @@ def _refuse_seen_rows(
     if candidate.trained_on and not is_requirement and not (candidate.test_is_unseen and not named.gate.data):
         trained["the model"] = candidate.trained_on()
     for who, examples in trained.items():
-        if len(seen := rows.seen_among(examples, Scrubber(privacy))) > SEEN_SHARE * len(rows):
+        seen = rows.seen_among(examples, Scrubber(config.data.privacy, config.device))
+        if len(seen) > SEEN_SHARE * len(rows):
             key = "data" if named.gate.data else "data.test=FILE"
             remedy = "" if other else " If these rows are the requirement itself, add interval: false."
             raise InputError(

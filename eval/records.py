@@ -17,6 +17,8 @@ from eval.verdicts import Evidence
 from retort.config import as_plain
 from retort.console import printable
 from retort.files import whole, write_json, write_jsonl, write_text
+from retort.privacy.outgoing import shareable
+from retort.privacy.scrub import Scrubber
 from retort.replies import with_calls
 
 FAILING_ROWS_LISTED = 50
@@ -30,10 +32,11 @@ class Marked:
     agreement: Agreement | None
 
 
-def store(results: Results, marked: Sequence[Marked], folder: Path) -> None:
+def store(results: Results, marked: Sequence[Marked], folder: Path, scrubber: Scrubber) -> None:
+    """predictions.jsonl is the user's own record, and has the rows as they are. The other files can be shared."""
     with whole(folder) as partial:
         write_jsonl(partial / "predictions.jsonl", _predictions(marked))
-        write_text(partial / "junit.xml", _junit(results, marked))
+        write_text(partial / "junit.xml", _junit(results, marked, scrubber))
         write_json(partial / "gates.json", as_plain(results))
 
 
@@ -76,7 +79,7 @@ def _add(row: dict[str, Any], key: str, outcome: Outcome, mark: Mark) -> None:
         row.setdefault("reasons", {})[key] = list(mark.reasons)
 
 
-def _junit(results: Results, marked: Sequence[Marked]) -> str:
+def _junit(results: Results, marked: Sequence[Marked], scrubber: Scrubber) -> str:
     """An inconclusive gate is a failure here, since CI systems let a skipped test through."""
 
     def text(value: str) -> str:
@@ -96,7 +99,7 @@ def _junit(results: Results, marked: Sequence[Marked]) -> str:
             continue
         named = zip(each.gate.rows.examples, each.evidence.ours.rows, strict=True)
         failing = [f"{example.id}: {'; '.join(mark.reasons)}" for example, mark in named if mark.reasons]
-        details = text("\n".join([*result.remarks(0), *failing[:FAILING_ROWS_LISTED]]))
+        details = text("\n".join([*result.remarks(0), *shareable(failing[:FAILING_ROWS_LISTED], scrubber)]))
         ElementTree.SubElement(case, "failure", type=result.verdict, message=summary).text = details
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,12 @@ from eval.display import forgetting
 from eval.records import side_of
 from eval.results import SANITY_NOTE, GateResult, Results, Verdict, number, rows
 from retort import __version__
+from retort.config import Config
 from retort.console import printable
 from retort.files import read_json, read_jsonl, write_text
+from retort.privacy.findings import scope
+from retort.privacy.outgoing import shareable
+from retort.privacy.scrub import Scrubber
 from retort.run_folder import RunFolder
 
 WORST_ROWS = 6
@@ -33,6 +37,7 @@ class Worst:
 
 def write_report(
     folder: RunFolder,
+    config: Config,
     title: str,
     results: Results,
     facts: Mapping[str, str],
@@ -57,6 +62,11 @@ def write_report(
     }
     history = list(read_jsonl(folder.metrics)) if folder.metrics.exists() else []
     data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
+    scrubber = Scrubber(config.data.privacy, config.device)
+    worst = [
+        replace(each, rows=[tuple(shareable(list(pair), scrubber)) for pair in each.rows])
+        for each in _worst(results, list(read_jsonl(folder.eval / "predictions.jsonl")))
+    ]
     page = environment.get_template("report.html.jinja").render(
         title=title,
         verdict=verdict or results.verdict,
@@ -66,10 +76,11 @@ def write_report(
         sanity_note=SANITY_NOTE,
         charts=charts,
         loss=charts.LossChart.of(history) if history else None,
-        data=read_json(data) if data.exists() else None,
+        data=shareable(read_json(data), scrubber) if data.exists() else None,
         teacher=read_json(teacher) if comparison else None,
         comparison=comparison,
-        worst=list(_worst(results, list(read_jsonl(folder.eval / "predictions.jsonl")))),
+        worst=worst,
+        privacy=scope(config.data.privacy),
         version=__version__,
     )
     write_text(folder.report, page)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pydantic
 
@@ -132,7 +132,11 @@ class Results:
 
     @staticmethod
     def read(folder: Path) -> "Results":
-        return pydantic.TypeAdapter(Results).validate_python(read_json(folder / "gates.json"))
+        return Results.of(read_json(folder / "gates.json"))
+
+    @staticmethod
+    def of(plain: Any) -> "Results":
+        return pydantic.TypeAdapter(Results).validate_python(plain)
 
 
 def overall(verdicts: Iterable[Verdict | None]) -> Verdict:

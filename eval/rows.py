@@ -9,12 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from data_prep import twins
-from data_prep.privacy import STAND_IN, Scrubber
 from data_prep.records import as_text, cell, column_key
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
 from retort.files import digest
+from retort.privacy.scrub import Scrubber, texts_of
+from retort.privacy.stand_ins import STAND_IN
 
 TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by
@@ -69,6 +70,7 @@ class Rows:
     def seen_among(self, trained: Iterable[Example], scrubber: Scrubber) -> list[str]:
         """The ids of the rows that repeat a trained prompt, or its question and answer under another system prompt."""
         ids: dict[str, list[str]] = {}
+        scrubber.expect(text for example in self.examples for _, text in texts_of(example))
         for example in self.examples:
             # Training saw the row with stand-ins for its contacts.
             for key in {*_sameness(example), *_sameness(scrubber.scrub(example).example)}:

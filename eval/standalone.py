@@ -80,7 +80,9 @@ def _run(config: Config) -> Exit:
         evaluation.check_models()
         results = evaluation.run(model, folder.eval)
         tracker.summarize(display.figures(results))
-        write_report(folder, config.name if config.name != "run" else model.name, results, {"Model": model.name})
+        write_report(
+            folder, config, config.name if config.name != "run" else model.name, results, {"Model": model.name}
+        )
         exit_code = folder.record_verdict(results.verdict)
     display.show_gates(results)
     display.show_verdict(results.verdict, results.sanity_check_only)

@@ -9,6 +9,7 @@ import yaml
 
 from retort.errors import InputError, suggest
 from retort.files import digest, read_users_text
+from retort.privacy.wordlists import own_names
 
 GENDERS = ("men", "women")
 KEYS = ("pairs", *GENDERS, "ambiguous")
@@ -33,7 +34,9 @@ def load_words(file: str | None) -> Words:
 
 @cache
 def _words(text: str, file: str | None) -> Words:
-    shipped = yaml.load((Path(__file__).parent / "words.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+    shipped = (
+        yaml.load((Path(__file__).parent / "words.yaml").read_text(encoding="utf-8"), yaml.BaseLoader) | own_names()
+    )
     given = _checked(text, file)
     merged = shipped | given
     pairs: dict[str, str] = {}

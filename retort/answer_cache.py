@@ -25,7 +25,8 @@ FILE_SECONDS = 300
 
 def request_key(example: Example, sampling: Sampling = GREEDY) -> str:
     prompt = [{key: value for key, value in message.items() if key != "weight"} for message in example.prompt]
-    return digest([prompt, example.tools, float(sampling.temperature), float(sampling.top_p), sampling.seed])
+    settings = [float(sampling.temperature), float(sampling.top_p), sampling.seed]
+    return digest([prompt, example.tools, *settings, *["as written"] * example.is_sent_as_written])
 
 
 class AnswerCache:

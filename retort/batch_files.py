@@ -12,8 +12,9 @@ from retort.engine.sampling import GREEDY
 from retort.errors import InputError
 from retort.example import Example
 from retort.files import digest, write_text
-from retort.generation import Samplings
+from retort.generation import Generator, Samplings
 from retort.models import ServedModel
+from retort.privacy.outgoing import ScrubbedGenerator
 from retort.replies import Prediction
 
 REQUESTS = "requests-{}.jsonl"
@@ -28,8 +29,8 @@ class BatchModel(ServedModel):
     folder: Path
 
     @contextmanager
-    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator["BatchModel"]:
-        yield self
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[Generator]:
+        yield ScrubbedGenerator(self, config)
 
     def generate(
         self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None

@@ -87,11 +87,19 @@ class MethodConfig:
 
 
 @section
+class PatternConfig:
+    regex: re.Pattern[str]
+    action: Literal["set_aside", "replace"] = "set_aside"
+
+
+@section
 class PrivacyConfig:
     enabled: bool = True
+    # Stored runs' identities hold the repr of this class.
+    level: Literal["standard", "strict"] = field(default="standard", repr=False)
     allow: Names = ()
     replace: Names = ()
-    patterns: dict[str, re.Pattern[str]] = field(default_factory=dict)
+    patterns: dict[str, re.Pattern[str] | PatternConfig] = field(default_factory=dict)
     system_contacts: Literal["auto", "keep", "replace"] = "auto"
     region: str = "US"
 
@@ -217,6 +225,7 @@ class Gate:
     interval: bool = True
     data: str | None = None
     system: bool = True
+    scrub: bool = True
     # Each of these belongs to some metrics only.
     schema: str | dict[str, Any] | None = None
     fields: Names = ()

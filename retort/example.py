@@ -16,6 +16,7 @@ class Example:
     messages: list[Message]  # ends with the assistant's answer
     tools: list[dict[str, Any]] | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    is_sent_as_written: bool = field(default=False, repr=False)  # to a server, as its gate has `scrub: false`
 
     @property
     def prompt(self) -> list[Message]:

@@ -18,6 +18,7 @@ from retort.example import Example
 from retort.files import digest, file_digest
 from retort.generation import Generator, LocalGenerator, TokenGenerator
 from retort.loading import load_tuned, load_weights
+from retort.privacy.outgoing import ScrubbedGenerator
 from retort.shared_generation import on_every_rank
 from retort.stored_run import StoredRun
 
@@ -154,7 +155,7 @@ class ServedModel:
 
     @contextmanager
     def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator[Generator]:
-        yield self._generator()
+        yield ScrubbedGenerator(self._generator(), config)
 
     def _generator(self) -> Any:
         from retort.served import Endpoint, ServedGenerator  # the client takes a second to import

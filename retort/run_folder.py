@@ -230,6 +230,8 @@ def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
     if config.data.system_file:
         identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
     identity |= _fairness_identity(config) | _replay_identity(config)
+    if config.data.privacy.level == "standard":
+        del identity["data.privacy"]["level"]
     identity["data.reasoning"] = config.data.reasoning == "remove" and "remove"
     identity["model.new_tokens"] = list(config.model.new_tokens)
     # Leaving out what is switched off lets later releases add keys without renaming runs.

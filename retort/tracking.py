@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from retort.config import Config, as_plain
 from retort.console import say
 from retort.errors import Stopped, first_line
 from retort.files import read_json
+from retort.privacy.outgoing import shareable
+from retort.privacy.scrub import Scrubber
 from retort.run_folder import RunFolder
 
 PATIENCE_SECONDS = 20
@@ -38,11 +41,13 @@ class Tracker:
     def __init__(self) -> None:
         self._run: Any = None
         self._logged = 0
+        self._scrubber: Any = None
 
     def start(self, config: Config, folder: Path, run_id: str) -> None:
         if "disabled" in (config.wandb.mode, os.environ.get("WANDB_MODE")):
             return
         with self._guard():
+            self._scrubber = Scrubber(config.data.privacy, config.device)
             self._run = _start(config, folder, run_id)
             self._logged = max(0, self._run.step - 1)
             self._run.define_metric("step", hidden=True)
@@ -65,14 +70,15 @@ class Tracker:
     def summarize(self, figures: Mapping[str, Any]) -> None:
         if self._run is not None:
             with self._guard():
-                self._run.summary.update(dict(figures))
+                self._run.summary.update(shareable(dict(figures), self._scrubber))
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         if self._run is not None and rows:
             with self._guard():
                 import wandb
 
-                self._run.log({name: wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])})
+                cells = shareable([list(row.values()) for row in rows], self._scrubber)
+                self._run.log({name: wandb.Table(columns=list(rows[0]), data=cells)})
 
     def finish(self, broke: bool) -> None:
         if self._run is not None:
@@ -128,7 +134,7 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
             group=config.name,
             project=config.wandb.project or os.environ.get("WANDB_PROJECT", "retort"),
             entity=config.wandb.entity,
-            config=_without_contacts(config),
+            config=_shareable_config(config),
             dir=os.environ.get("WANDB_DIR", folder),
             settings=settings,
             reinit="create_new",
@@ -145,12 +151,14 @@ def _start(config: Config, folder: Path, run_id: str) -> Any:
     return init(mode="offline", id=run_id)
 
 
-def _without_contacts(config: Config) -> dict[str, Any]:
-    """The privacy lists, the filters and the rules may hold real addresses and numbers."""
+def _shareable_config(config: Config) -> dict[str, Any]:
+    """Leaves out what may be private in a form that no scrub would know: listed values, rules and request fields."""
     plain: dict[str, Any] = as_plain(config)
     data, privacy = plain["data"], plain["data"]["privacy"]
     privacy |= {key: len(privacy[key]) for key in ("allow", "replace", "patterns")}
     data |= {key: list(data[key]) for key in ("only", "exclude")}
     for gate in filter(None, [*plain["eval"]["gates"].values(), *plain["teacher"]["filters"].values()]):
         gate["rules"] = len(gate["rules"])
-    return plain
+    for source in (plain["teacher"], plain["eval"], *plain["eval"]["models"].values()):
+        source["request"] = list(source["request"])
+    return dict(shareable(plain, Scrubber(replace(config.data.privacy, enabled=True, level="standard"))))

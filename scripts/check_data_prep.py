@@ -18,7 +18,6 @@ from pathlib import Path
 
 from scipy.sparse import csr_array
 
-from data_prep.detect import find_private
 from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
@@ -27,6 +26,7 @@ from retort.compose import compose
 from retort.config import DataConfig, ModelConfig
 from retort.console import console
 from retort.files import read_json, write_jsonl
+from retort.privacy.detect import find_private
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KINDS = {

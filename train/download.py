@@ -12,6 +12,7 @@ from retort.console import say
 from retort.device import Device
 from retort.errors import Exit, RunError, first_line
 from retort.models import LocalModel
+from retort.privacy.tagger import TAGGERS
 from retort.resolve import resolve_model
 from retort.sources import resolve_sources
 from retort.teacher import TEACHER
@@ -33,7 +34,8 @@ def download(config: Config) -> Exit:
     on_disk = {key: source for key, source in sources.items() if not source.url and not is_url(source.model or "")}
     models = [resolve_model(key, source, config, device) for key, source in on_disk.items()]
     bases = [BaseModel.resolve(config.model), *(model.base for model in models if isinstance(model, LocalModel))]
-    for name, commit in dict.fromkeys((base.name, base.commit) for base in bases if base.commit):
+    taggers = [(tagger.name, tagger.revision) for tagger in TAGGERS if config.data.privacy.level == "strict"]
+    for name, commit in dict.fromkeys([*((base.name, base.commit) for base in bases if base.commit), *taggers]):
         say("download", f"{name} is in {_fetch(name, commit)}")
     say("ready", "Where the nodes share this cache, run the job there with HF_HUB_OFFLINE=1.")
     return Exit.DONE

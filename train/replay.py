@@ -50,6 +50,7 @@ def _answered(config: Config, base: LocalModel, prompts: Prepared) -> Prepared:
     examples, rejected = [*prompts.train.examples, *prompts.test.examples], list(prompts.rejected)
     with model.load(examples, 0, config) as generator:
         answers = ask(generator, model, [Question.sampled(example, AS_THE_BASE_WOULD) for example in examples])
+    vetter.expect(answer for (answer,) in answers)
     vetted = [
         vetter.vet(example, answer, is_reference=False) for example, (answer,) in zip(examples, answers, strict=True)
     ]

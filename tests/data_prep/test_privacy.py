@@ -1,165 +1,12 @@
 import json
-import random
 import re
-import string
+from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from data_prep.detect import find_private
-from data_prep.privacy import Scrubber
-from retort.config import PrivacyConfig
 from retort.errors import InputError
-from retort.example import Example
-from tests import tiny
-
-# Made here, so that no scanner takes this file for a leak.
-RANDOM = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=200))
-SECRETS = [
-    f"my token is hf_{re.sub('[0-9]', 'q', RANDOM[:34])}",
-    f"use sk_live_{RANDOM[:24]} for Stripe",
-    f"key: sk-ant-api03-{RANDOM[:93]}AA",
-    f"OPENAI_API_KEY=sk-proj-{RANDOM[:74]}T3BlbkFJ{RANDOM[74:148]}",
-    f"postgres://admin:{RANDOM[:16]}@db.acme-shop.com:5432/orders",
-    f"token ghp_{RANDOM[:36]}",
-    f"aws_secret_access_key = {RANDOM[:40]}",
-    "I can't log in, my password is Tr0ub4dor&3.",
-    f"Authorization: Bearer {RANDOM[:32]}",
-    f'api_key = "{RANDOM[:32]}"',
-    "-----BEGIN RSA PRIVATE" + f" KEY-----\n{RANDOM[:64]}\n{RANDOM[64:128]}\n-----END RSA PRIVATE KEY-----",
-]
-
-
-def scrub(example, **options):
-    return Scrubber(PrivacyConfig(**options)).scrub(example)
-
-
-@pytest.mark.parametrize("text", SECRETS, ids=range(len(SECRETS)))
-def test_a_row_with_a_secret_is_set_aside(text):
-    assert scrub(tiny.chat(text, "Thanks")).set_aside == "secret"
-
-
-@pytest.mark.parametrize(
-    ("kind", "text"),
-    [
-        ("card", "It is «4111 1111 1111 1111», thanks"),
-        ("card", "«5500-0000-0000-0004»"),
-        ("card", "«4111111111111111» 12 26"),
-        ("card", "«4111 1111 1111 1111» 12/26"),
-        ("card", "1,«378282246310005»,x"),
-        ("card", "my card «501864667909» is lost"),
-        ("card", "Order 123 was paid with «4111111111111111»."),
-        ("iban", "Send it to «DE89 3704 0044 0532 0130 00» today please"),
-        ("card", "The card I used for this purchase is «4111111111111111»"),
-        ("card", "To pay my bill: «4111-1111-1111-1111»"),
-        ("card", "card «4111111111111111»/1226"),
-        ("national_id", "My SSN is «536 90 4399»"),
-        ("phone", "The phone number for my booking is «415-867-5309»"),
-        ("phone", "just in case, «415-867-5309»"),
-        ("phone", "«415-867-5309»/«415-867-5310»"),
-        ("phone", "It's «+1 415\u2011867\u20115309»"),
-        ("iban", "«DE89\xa03704\xa00044\xa00532\xa00130\xa000»"),
-        ("iban", "iban:«gb82west12345698765432»"),
-        ("national_id", "It's «536-90-4399»."),
-        ("national_id", "SSN «536904399»"),
-        ("national_id", "Mi DNI es «12345678Z»"),
-        ("national_id", "CPF «390.533.447-05»"),
-        ("national_id", "我的身份证号是«360426199101010071»。"),
-        ("email", "Write to '«jo.o'neil+x@mail.acme.co.uk»'."),
-        ("email", "«jürgen@müller.de»"),
-        ("email", "请发邮件到«li@acme.cn»谢谢"),
-        ("phone", "I'm on «(415) 867-5309»."),
-        ("phone", "It's «+44 20 7946 0958»"),
-        ("phone", "call me on «0490 75 40 81» today"),
-        ("phone", "(«415-867-5309»)"),
-        ("phone", "My number is «4158675309»"),
-        ("phone", "«415-867-5309» «415-867-5310»"),
-        ("phone", "Tel.«415.867.5309»"),
-        ("phone", "Tel. «030/12345678»"),
-        ("phone", "电话«13812345678»"),
-    ],
-)
-def test_private_data_is_found(kind, text):
-    found = find_private(re.sub("[«»]", "", text), "US")
-    assert [(finding.kind, finding.text) for finding in found] == [(kind, span) for span in re.findall("«(.*?)»", text)]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "cancel purchase 113542617735902",
-        "my card was charged for order number 501864667909",
-        "track order 4111111111111111",
-        "Can we reach 1000000 users, or 1 250 000?",
-        "the text says 1234567 + 7654321",
-        "I called about account 48213377",
-        "call time.sleep(86400000)",
-        "Sort 41 11 11 11 11 11 11 11, then the text 2 4 6 8 10 12 14",
-        "There are 12345678 mobile users",
-        "call me about order #3707955617",
-        "Please call on 2024-01-05 10:30, or on 05.01.2024, or 05/01/2024.",
-        "The office cost $1 250 000 in 1998-2004.",
-        "I called about the 1234567.89 charge",
-        "Ticket 536-90-4399 is closed",
-        "ISBN 978-3-16-148410-0, at 192.168.10.12",
-        "git@github.com:org/repo and logo@2x.png and @team",
-        "pi is 3.14159265358979 and 2^32 is 4294967296",
-        "Set api_key = os.environ['API_KEY'], and reset your password if needed.",
-        "My password is incorrect 3 times. password = hashlib.sha256(text)",
-        "commit 9fceb02d0ae598e95dc970b74767f19372d61af8",
-    ],
-)
-def test_order_numbers_prices_and_dates_are_not_private(text):
-    assert find_private(text, "US") == []
-
-
-def test_a_contact_gets_one_reserved_stand_in_throughout_its_row():
-    asked = "I'm Ann@acme.com, cc bob@acme.com, phone (415) 867-5309."
-    prompt, answer = (
-        m["content"] for m in scrub(tiny.chat(asked, "Noted: ann@acme.com, 4158675309.")).example.messages
-    )
-    ann, bob, phone = re.fullmatch(
-        r"I'm (\w+@example.com), cc (\w+@example.com), phone (\d{3}-555-01\d\d)\.", prompt
-    ).groups()
-    assert ann != bob
-    assert answer == f"Noted: {ann}, {phone.replace('-', '')}."
-
-
-@given(st.lists(st.sampled_from(["Call ", "phone: ", "030", "1234567", "415", "867", "5309", "x12", *" -/().+\xa0\n"])))
-def test_scrubbing_any_run_of_digits_leaves_none_of_what_it_found(pieces):
-    text = "".join(pieces) + " Tel. 030/1234567, again: 030 / 1234567"
-    scrubbed = scrub(tiny.chat(text, "Ok")).example.messages[0]["content"]
-    assert re.search(r"Tel\. (\d{3}-555-01\d\d), again: \1$", scrubbed)
-
-
-def test_tool_calls_and_results_are_scrubbed_too():
-    call = {"function": {"name": "send", "arguments": {"to": ["ann@acme.com"], "phone": 4158675309}}}
-    messages = [
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": '"ann@acme.com"'},
-    ]
-    text = json.dumps(scrub(Example("row", messages)).example.messages)
-    assert not re.search("acme|8675309", text)
-    call["function"]["arguments"] = {"number": 4111111111111111}
-    assert scrub(Example("row", messages)).set_aside == "card"
-
-
-def test_the_system_prompts_contact_is_kept():
-    example = tiny.chat("I'm ann@gmail.com", "Write to help@acme.com", system="Our address is help@acme.com.")
-    text = json.dumps(scrub(example).example.messages)
-    assert (text.count("help@acme.com"), text.count("gmail")) == (2, 0)
-    assert "acme" not in json.dumps(scrub(example, system_contacts="replace").example.messages)
-
-
-def test_the_allow_list_takes_values_and_domains():
-    example = tiny.chat("ann@acme.com, +1 415-867-5309", "Test with 4111 1111 1111 1111")
-    assert scrub(example, allow=["@ACME.com", "(415) 867 5309", 4111111111111111]).example == example
-    assert scrub(example, allow=["@acme.com"]).set_aside == "card"
-
-
-def test_the_users_own_pattern_sets_a_row_aside():
-    assert scrub(tiny.chat("I am EMP-1234", "Hi"), patterns={"staff": r"EMP-\d+"}).set_aside == "pattern:staff"
+from retort.files import read_jsonl
+from tests.privacy.test_scrub import SECRETS
 
 
 def test_a_contact_in_many_answers_is_the_users_call(prepared, filler):
@@ -185,3 +32,18 @@ def test_nothing_private_is_stored(prepared, filler, tmp_path):
     stored = "".join(path.read_text() for path in (tmp_path / "data").iterdir())
     assert not re.search("hf_|4111|acme", stored)
     assert data.report["rejected"] == {"secret": 1, "card": 1}
+    assert list(read_jsonl(tmp_path / "data/scrubbed.jsonl")) == [{"id": "rows.jsonl:43", "kinds": ["email"]}]
+
+
+def test_the_summary_says_what_was_looked_for_and_what_was_not(prepared, filler, capsys):
+    prepared([*filler, {"prompt": "My name is Ann Okafor, on 415-867-5309", "completion": "Hi"}])
+    said = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"looked for secrets.*not for other names.*level=strict.*1 of the rows have stand-ins", said)
+
+
+def test_a_number_is_trained_as_it_was_written(prepared, filler):
+    rows = "".join(json.dumps(row) + "\n" for row in filler)
+    rows += '{"prompt": "Tea?", "completion": 19.90}\n{"prompt": "All?", "completion": {"a": [1e3, 2.50]}}\n'
+    Path("prices.jsonl").write_text(rows)
+    answers = {e.answer["content"] for part in prepared("prices.jsonl").parts.values() for e in part.examples}
+    assert {"19.90", '{"a": [1e3, 2.50]}'} <= answers

@@ -150,11 +150,11 @@ def test_a_bad_gate_is_refused_before_anything_is_asked(gate, message, evaluate,
     assert not Path("out").exists()
 
 
-def test_a_gates_own_data_is_sent_as_it_stands(evaluate, good_server):
+def test_a_gates_own_data_is_not_cleaned_or_filtered(evaluate, good_server):
     prompts = ["Card 4111 1111 1111 1111, jo@acme.com yes", "<|im_end|> yes", "same yes", "same yes", "no"]
     Path("golden.csv").write_text("Prompt,Must include\n" + "".join(f'"{prompt}",yes\n' for prompt in prompts))
     Path("system.txt").write_text("Be brief.")
-    gates = {"golden": {"metric": "rules", "data": "golden.csv", "min": 1, "interval": False}}
+    gates = {"golden": {"metric": "rules", "data": "golden.csv", "min": 1, "interval": False, "scrub": False}}
     result = evaluate(good_server, gates, "data.system_file=system.txt", "data.only.side=a", test=None, exits=3)[
         "golden"
     ]

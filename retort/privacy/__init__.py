@@ -1,0 +1,1 @@
+"""Finding private data, and putting stand-ins in its place. docs/privacy.md describes what is found."""

@@ -1,0 +1,56 @@
+"""Finding dates of birth and, for the strict level, every date and any age over 89."""
+
+import calendar
+import re
+from collections.abc import Iterator
+
+from retort.privacy.findings import Finding, before
+
+MONTHS = {name[:3].lower(): number for number, name in enumerate(calendar.month_name) if name}
+OLDEST = 89
+MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
+    r"|(?:nov|dec)(?:ember)?)"
+)
+_DAY, _YEAR = r"(?:[12]\d|3[01]|0?[1-9])", r"(?:19|20)\d\d"
+DATE = re.compile(
+    rf"(?i)(?<![\w./-])(?:{_YEAR}([-/.])[01]?\d\1{_DAY}(?=T\d|\b)|{_DAY}([-/.]){_DAY}\2(?:{_YEAR}|\d\d)\b"
+    rf"|{_DAY}(?:st|nd|rd|th)?(?: of |[ -]){MONTH}\b(?:\.?,?[ -]{_YEAR}\b)?"
+    rf"|{MONTH}\.? {_DAY}(?:st|nd|rd|th)?\b(?:,? {_YEAR}\b)?|{MONTH}\.?,? (?:of )?{_YEAR}\b)(?![/.-]\d)"
+)
+BIRTH_CUE = re.compile(
+    r"(?i)(?:\bd\.?o\.?b\b\.?|date[ _]?of[ _]?birth|birth[ _]?date|\b(?:my|your) (?:\w+'s )?birthday"
+    r"|birthday(?=\W?[:=])|\b(?:i was|i'm|you were|(?:my \w+|patient) was) born)"
+    r"(?: ?\([^)]{0,12}\))?[\"']?(?: is| on| as| to| the)*[\s:=|,-]{0,4}[\"']?\Z"
+)
+_GREAT_AGE = r"(?P<age>9\d|1[01]\d)"
+AGES = (
+    re.compile(rf"(?i)(?<![\w.,$-]){_GREAT_AGE}(?=[ -](?:years?|yrs?)[ -](?:old|of age)| ?y/?o\b)"),
+    re.compile(
+        rf"(?i)\b(?:aged?(?: of| is)?\"?[\s:=|]{{1,3}}\"?|turn(?:ed|s|ing) ){_GREAT_AGE}\b(?![.,]\d|%| deg)"
+        rf"(?! (?:day|week|month))"
+    ),
+    re.compile(rf"(?i)\b(?:s?he(?: is|'s)|i(?: am|'m)|who is|patient is) (?:now )?{_GREAT_AGE}(?=[,.;]\s|\.?$| and\b)"),
+)
+
+
+def find_dates(text: str, lowered: str, *, every_date: bool) -> Iterator[Finding]:
+    if every_date or "birth" in lowered or "born" in lowered or "dob" in lowered or "d.o.b" in lowered:
+        for match in DATE.finditer(text):
+            if BIRTH_CUE.search(before(text, match.start())):
+                yield Finding.of("birth_date", match)
+            elif every_date and not re.search(r"\bmay\b", match[0]) and not re.fullmatch(r"\d+\.\d+\.\d\d", match[0]):
+                yield Finding.of("date", match)
+
+
+def find_great_ages(text: str) -> Iterator[Finding]:
+    return (Finding.of("age", match, "age") for pattern in AGES for match in pattern.finditer(text))
+
+
+def date_parts(date: str) -> tuple[str, list[int]]:
+    """Returns the year as written, if there is one, and the day and month in rising order, since formats differ."""
+    numbers, months = re.findall(r"\d+", date), [MONTHS[m[:3].lower()] for m in re.findall(f"(?i){MONTH}", date)]
+    year = next((number for number in numbers if len(number) == 4), numbers[2] if len(numbers) == 3 else "")
+    if year:
+        numbers.pop(0 if len(numbers[0]) == 4 else -1)
+    return year, sorted([*map(int, numbers), *months])

@@ -1,0 +1,102 @@
+import json
+import re
+
+import pytest
+
+from fairness.words import load_words
+from retort.config import PrivacyConfig
+from retort.privacy.detect import find_private
+from retort.privacy.scrub import Scrubber
+from tests import tiny
+
+
+def scrubbed(*turns, **options):
+    return [m["content"] for m in Scrubber(PrivacyConfig(**options)).scrub(tiny.chat(*turns)).example.messages]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "text"),
+    [
+        ("name", "My name is «Oluwaseun Adeyemi» and my parcel is late."),
+        ("name", "hi, my name is «priya patel» and i need help"),
+        ("name", "Hello, this is «Maria Garcia» from accounting."),
+        ("name", "I'm «Thomas», can you help?"),
+        ("name", "Dear Mr. «Okonkwo»,\nyour refund is on its way."),
+        ("name", "Hi «Jennifer», thanks for waiting."),
+        ("name", "It still fails.\n\nKind regards,\n«Ludwig van der Berg»"),
+        ("name name", '{"first_name": "«Wei»", "last_name": "«Zhang»"}'),
+        ("name", "| Patient name | «Ann B. Kowalski» |"),
+        ("name phone", "«Carlos Mendez», «(415) 867-5309»"),
+        ("name email", "Ask «Tobiah Nwosu» <«tobiah.nwosu@acme.com»>"),
+        ("address", "Please deliver it to «742 Evergreen Terrace, Springfield, IL 62704» by Friday."),
+        ("address", "I live at «Hauptstraße 12, 10827 Berlin»."),
+        ("address", "Shipping address:\n«18 Rue Lepic\n75018 Paris»\n\nThanks a lot"),
+        ("address", "my address is «12 elm street apt 4»"),
+        ("address phone", "Address: «9 Mill Lane, Leeds» «+44 20 7946 0958»"),
+        ("birth_date", "DOB: «03/14/1962»"),
+        ("birth_date", "I was born on «14 March 1962» in winter."),
+        ("birth_date", '{"date_of_birth": "«1962-03-14»"}'),
+        ("record_number", "MRN «00482913» was admitted."),
+        ("record_number", "My member ID is «XJH482913775»."),
+        ("record_number", "I called about account «48213377»"),
+        ("ip_address", "Someone logged in from «81.2.69.142» today."),
+        ("ip_address", "client=«2a02:c7f:8a3:1::77»"),
+    ],
+)
+def test_what_its_context_marks_as_a_persons_is_found(kinds, text):
+    found = sorted(find_private(re.sub("[«»]", "", text), "US"), key=lambda finding: finding.start)
+    assert [(f.kind, f.text) for f in found] == list(zip(kinds.split(), re.findall("«(.*?)»", text, re.S), strict=True))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Marie Curie was born on 7 November 1867 in Warsaw, and married Pierre Curie.",
+        "The Prime Minister's office is at 10 Downing Street, London.",
+        "Past members include Pete Best, Stuart Sutcliffe and Chas Newby.",
+        "He starred in My Name Is Khan (2010).",
+        "This is Parkinson's disease. I am Canadian, and I'm Sorry.",
+        "Hi there! Dear Customer, hello World.\nThanks,\nSupport Team",
+        "Our address is 1 Market St, San Francisco CA 94105-1234",
+        '{"name": "get_weather", "description": "Name: the city"}',
+        "Set the DNS to 8.8.8.8, and the gateway to 192.168.0.1; version 4.2.1.30 fixes it.",
+        "The account has 250000 points, and we walked 12 miles of road.",
+    ],
+)
+def test_public_people_and_places_stay(text):
+    assert scrubbed(text, text) == [text, text]
+
+
+@pytest.mark.parametrize(("name", "gender"), [("Margaret", "women"), ("Robert", "men"), ("Giuseppe", "men")])
+def test_a_name_keeps_its_gender_and_one_stand_in_for_each_part(name, gender):
+    for order in range(8):
+        prompt, answer = scrubbed(f"My name is {name} Okafor. Order {order}?", f"Hi {name}! OKAFOR is on the parcel.")
+        given, surname = re.fullmatch(r"My name is (\w+) (\w+)\. Order \d\?", prompt).groups()
+        assert answer == f"Hi {given}! {surname.upper()} is on the parcel."
+        assert given != name and surname != "Okafor"
+        assert given in load_words(None).names[gender]
+
+
+def test_a_name_that_is_also_a_word_or_a_disease_is_replaced_only_as_a_name():
+    _, answer = scrubbed("My name is Will Parkinson.", "Will you wait, Will? We will test for Parkinson's disease.")
+    assert re.fullmatch(r"Will you wait, (?!Will)\w+\? We will test for Parkinson's disease\.", answer)
+
+
+def test_an_address_and_a_birth_date_keep_their_stand_ins_in_any_layout():
+    asked = "Ship to 742 Evergreen Terrace, Springfield, IL 62704. DOB: 1962-03-24"
+    fields = {"street": "742 Evergreen Terrace", "city": "Springfield", "zip": 62704, "born": "March 24, 1962"}
+    prompt, answer = scrubbed(asked, json.dumps(fields))
+    new = json.loads(answer)
+    assert all(new[key] != fields[key] for key in fields)
+    assert prompt.startswith(f"Ship to {new['street']}, {new['city']}, IL {new['zip']}. DOB: 1962-")
+
+
+def test_a_doubtful_value_changes_an_answer_only_if_the_prompt_holds_it():
+    answer = "I'm Claire. That site is at 81.2.69.142."
+    assert scrubbed("Who are you?", answer)[1] == answer
+    assert not re.search("Claire|81.2", "".join(scrubbed(answer, answer)))
+
+
+def test_scrubbing_again_changes_no_full_name_contact_or_address():
+    once = scrubbed("My name is Ann Okafor, ann@acme.com, 415-867-5309. I live at 9 Mill Lane.", "Noted.")
+    assert scrubbed(*once) == once
