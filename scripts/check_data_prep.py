@@ -1,17 +1,15 @@
-"""The quality of data preparation on public data: twins across the split, split sizes, and private data found.
+"""The quality of data preparation on public data: twins across the split, and split sizes.
 
     python scripts/check_data_prep.py DATA
 
-DATA holds bitext/support.csv, fairness/adult.csv, dolly/dolly.jsonl and pii/spans.json. docs/data-checks.md says
-where they come from, and has the figures.
+DATA holds bitext/support.csv and fairness/adult.csv. docs/data-checks.md says where they come from, and has the
+figures.
 """
 
 import csv
-import json
 import random
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,17 +23,9 @@ from retort.cli import quiet_libraries
 from retort.compose import compose
 from retort.config import DataConfig, ModelConfig
 from retort.console import console
-from retort.files import read_json, write_jsonl
-from retort.privacy.detect import find_private
+from retort.files import write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KINDS = {
-    "EMAIL_ADDRESS": "email",
-    "CREDIT_CARD": "card",
-    "IBAN_CODE": "iban",
-    "US_SSN": "national_id",
-    "PHONE_NUMBER": "phone",
-}
 ADULT_FIVE = ("age", "education", "occupation", "sex", "hours_per_week")
 SEEDS = range(5)
 
@@ -93,35 +83,9 @@ def check_templates(base: BaseModel, path: Path) -> None:
             print(f"adult, {len(columns)} columns: {shares(prepared(base, Path(folder) / 'adult.jsonl'))}")
 
 
-def check_detection(path: Path) -> None:
-    wanted, found, flagged, right = (Counter[str]() for _ in range(4))
-    for row in read_json(path):
-        spans = [(KINDS.get(s["entity_type"]), s["start_position"], s["end_position"]) for s in row["spans"]]
-        findings = find_private(row["full_text"], "US")
-        for kind, start, end in spans:  # recalled only if all of it is covered
-            wanted[kind or ""] += 1
-            found[kind or ""] += any(f.kind == kind and f.start <= start and end <= f.end for f in findings)
-        for f in findings:
-            flagged[f.kind] += 1
-            right[f.kind] += any(f.kind == kind and f.start < end and start < f.end for kind, start, end in spans)
-    for kind in [*KINDS.values(), "secret"]:
-        print(f"{kind}: recall {found[kind]}/{wanted[kind]}, precision {right[kind]}/{flagged[kind]}")
-
-
-def check_false_alarms(base: BaseModel, path: Path) -> None:
-    report = prepared(base, path).report
-    aside = {reason: n for reason, n in report["rejected"].items() if reason in (*KINDS.values(), "secret")}
-    changed = report["privacy"]["rows_with_stand_ins"]
-    share = (changed + sum(aside.values())) / report["read"]
-    print(f"{path.name}: {share:.2%} of rows touched; {changed} changed, set aside {json.dumps(aside)}")
-
-
 def main(data: Path) -> None:
     quiet_libraries()
     base = BaseModel.resolve(ModelConfig(name=MODEL))
-    check_detection(data / "pii/spans.json")
-    check_false_alarms(base, data / "dolly/dolly.jsonl")
-    check_false_alarms(base, data / "bitext/support.csv")
     check_twins(base, data / "bitext/support.csv")
     check_templates(base, data / "fairness/adult.csv")
 

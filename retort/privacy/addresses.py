@@ -54,7 +54,7 @@ _PART = re.compile(r"[^\W_][\w'’/-]*")
 _GAP = re.compile(r"\.?\)?[ ,]{0,3}(?:\n[ ,>?]{0,4}){0,2}[(#]?")
 _LINKS = {*PARTICLES, "dei", "des", "do", "ten", "upon", "u", "ul", "na", "nad", "am"}
 _KEYWORD = re.compile(rf"(?i){STREET}|{STREET_FIRST}|{UNIT}|\w+(?:{STREET_ENDING})")
-_SHORT_FORM = re.compile(r"(?i)st|rd|ave?|blvd|ln|dr|ct|pl|apt|ste|ul|al|\w*str|[^\W\d]|\d{1,3}")
+_SHORT_FORM = re.compile(r"(?i)st|rd|ave?|blvd|ln|dr|ct|pl|apt|ste|ul|al|\w*str|[^\W\d]")
 _NUMBER_AFTER = re.compile(rf"(?: {_CAPITALISED})? ({_NUMBER})\b(?![.,:]\d|%| [a-z]+s\b)")
 _NUMBER_BEFORE = re.compile(rf"(?<![\w$.,:-])({_NUMBER}) (?:{_CAPITALISED} )?\Z")
 _UNIT = re.compile(rf"(?i)(?:{UNIT})\b")
@@ -139,6 +139,7 @@ def _last_of_address(text: str, end: int, is_lower: bool, is_corner: bool) -> in
             re.split(r"\W", before(text, place, 12))[-1]
         )
         is_last_line = part[0][0].isdecimal() or _UNIT.match(part[0]) or part[0].casefold() in lexicon().regions
+        ends_sentence &= not (text[place - 1].isdecimal() and (_KEYWORD.fullmatch(part[0]) or "," in gap[0]))  # u. 15.,
         ends_paragraph = gap[0].count("\n") > 1 and not is_last_line
         is_link = part[0] in _LINKS or (part[0] == "and" and is_corner)
         belongs = is_link or _could_belong(part[0], is_lower, after_comma=gap[0] != " ")

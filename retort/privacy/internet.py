@@ -7,9 +7,8 @@ from functools import cache
 from typing import Any
 
 from retort.privacy.findings import Finding, before
+from retort.privacy.wordlists import SPACED_LETTER as _LETTER
 
-# Chinese, Japanese and Thai put no space around an address, so their letters are not part of one.
-_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 _LOCAL = re.compile(rf"(?:{_LETTER}|[.%+'-]){{1,64}}\Z")
 _DOMAIN = re.compile(rf"(?:{_LETTER}(?:{_LETTER}|-){{0,62}}\.){{1,8}}(?:(?![\d_]){_LETTER}){{2,24}}(?!{_LETTER})")
 _SPELLED_OUT = re.compile(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from retort.privacy.eponyms import CONDITION, is_eponym
-from retort.privacy.findings import Finding
+from retort.privacy.findings import Finding, before
 from retort.privacy.internet import RESERVED_DOMAIN
 from retort.privacy.wordlists import PARTICLES, TITLE, lexicon
 
@@ -32,6 +32,7 @@ _LIKELY = (
     r"|yours(?: truly| faithfully)?)(?:[,.!]? {0,2}\n\s{0,3}|, ))"
 )
 CUE = re.compile(rf"(?<![a-z])(?:(?P<sure>{_SURE})|{_LIKELY})")
+_INTRODUCTION = re.compile(r"(?i)\b(?:my (?:\w+ )?name(?: is|['’]s|:)|i am|i['’]m|this is|calls? me)\s+\Z")
 # The cues' own words, which are much faster to look for.
 _ANCHOR = re.compile(
     r"(?:name|i am |i'm |this is |calls? me |my |patient|c/o|attn|dear|hi|hello|hey|good |regards|sincerely|best|cheers"
@@ -67,9 +68,14 @@ def _name_after(cue: re.Match[str], text: str, any_case: bool) -> Finding | None
     else:
         is_subject = not text.startswith(("'s", "’s"), end) and not is_eponym(text, start, end)
         is_name = bool(cue["sure"]) or (is_listed and is_subject)
-    is_own = cue[0].startswith(("my name", "i am", "i'm", "this is", "call"))  # an assistant has one too
+    is_own = is_introduction(text, cue.end())
     is_certain = bool((cue["sure"] or is_in_letter) and not is_own and (is_listed or title))
     return Finding("name", name, start, is_certain) if is_name or title else None
+
+
+def is_introduction(text: str, start: int) -> bool:
+    """Says whether the speaker gives their own name here, as an assistant does too."""
+    return bool(_INTRODUCTION.search(before(text, start, 24)))
 
 
 def find_names_beside(text: str, details: Sequence[Finding]) -> Iterator[Finding]:
@@ -81,7 +87,8 @@ def find_names_beside(text: str, details: Sequence[Finding]) -> Iterator[Finding
         for word in WORD.finditer(text, max(done, detail.start - DETAILS_REACH), detail.end + DETAILS_REACH // 2):
             if word.start() >= done and word[0][0].isupper() and not text[word.start() - 1 : word.start()].isalpha():
                 name = name_at(text, word.start())
-                is_full = " " in name and lexicon().is_given_name(word[0]) and not CONDITION.search(name)
+                is_firm = CONDITION.search(name) or len(lexicon().ordinary.intersection(name.casefold().split())) > 1
+                is_full = " " in name and lexicon().is_given_name(word[0]) and not is_firm
                 if is_full or (len(name) > 1 and word[0].casefold() in in_email):
                     yield Finding("name", name, word.start(), is_certain)
                     done = word.start() + len(name)

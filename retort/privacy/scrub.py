@@ -20,6 +20,7 @@ from retort.privacy.detect import find_private
 from retort.privacy.eponyms import PossibleName, terms_among
 from retort.privacy.findings import CONTACTS, SETS_ROW_ASIDE, Finding, without_overlaps
 from retort.privacy.internet import public_suffixes
+from retort.privacy.names import is_introduction
 from retort.privacy.stand_ins import StandIns, is_stand_in
 from retort.privacy.values import Repeats, Value, canonical, values_of
 from retort.privacy.views import View
@@ -178,11 +179,19 @@ def _without_terms(texts: list[Scanned]) -> list[Scanned]:
 
 
 def credible_values(texts: Sequence[Scanned]) -> list[Value]:
-    """Rewriting an answer would teach something false, so a doubtful value there counts only if a prompt holds it."""
-    values = [(text.role == "assistant" and not value.is_certain, value) for text in texts for value in text.values()]
-    names = [value for is_doubtful, value in values if is_doubtful and value.of_kind == "name"]
+    """Rewriting an answer would teach something false, so a doubtful value there counts only if a prompt holds it.
+
+    An assistant's own name doesn't count, even if the user says it.
+    """
+    values, names = [], []
+    for text in texts:
+        for finding in text.findings:
+            if text.role != "assistant" or finding.is_certain:
+                values += values_of(finding, text.view.text)
+            elif finding.kind == "name" and not is_introduction(text.view.text, finding.start):
+                names += values_of(finding, text.view.text)
     users_names = given_in([text for text in texts if text.role in ("user", "tool")], names)
-    return [value for is_doubtful, value in values if not is_doubtful or value.key in users_names]
+    return [*values, *(name for name in names if name.key in users_names)]
 
 
 def given_in(texts: Sequence[Scanned], values: Sequence[Value]) -> set[str]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from retort.privacy import addresses, dates, names
 from retort.privacy.findings import Finding, before
-from retort.privacy.wordlists import PARTICLES, TITLE, lexicon
+from retort.privacy.wordlists import PARTICLES, SPACED_LETTER, TITLE, lexicon
 
 SEPARATOR = r"[\s()./|-]"  # between the digits of a number
 NUMBERS = ("phone", "card", "national_id", "record_number")
 MOST_GROUPS = 8
 GENDER_OF_TITLE = {"mr": "men", "mrs": "women", "ms": "women", "miss": "women"}
 _DIGIT_RUN = re.compile(rf"\+?\(?\d+(?:{SEPARATOR}{{1,3}}\d+)*")
-_TOKEN = re.compile(r"[^\W_]+")
+_TOKEN = re.compile(rf"(?:(?!_){SPACED_LETTER})+|[^\W_]")
 _WORDS_OF_ADDRESS = re.compile(r"(?P<code>[^\W_]*\d[^\W_]*(?:-\d+)?)|[^\W\d_][^\W\d]*(?:[ '’.-]{1,2}[^\W\d_]+(?!\w))*")
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+# Chinese, Japanese and Thai put no space around a name or an address, so their letters don't prolong a word.
+SPACED_LETTER = r"[^\W\u0e00-\u0eff\u3040-\u9fff\uac00-\ud7af]"
 TITLE = r"(?:mr|mrs|ms|mx|miss|dr|prof)"
 PARTICLES = {"van", "von", "der", "den", "de", "da", "del", "della", "di", "du", "la", "le", "bin", "al", "dos"}
 # Capitalised words that stand where a name could, and that the ordinary words lack.

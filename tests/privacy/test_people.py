@@ -97,6 +97,16 @@ def test_a_doubtful_value_changes_an_answer_only_if_the_prompt_holds_it():
     assert not re.search("Claire|81.2", "".join(scrubbed(answer, answer)))
 
 
+def test_an_assistant_keeps_its_own_name():
+    turns = ["Are you Vicuna?", "Yes, my name is Vicuna."]
+    assert scrubbed(*turns) == turns
+
+
+def test_a_name_has_one_stand_in_in_a_script_without_spaces():
+    prompt, answer = scrubbed("请为约翰创建联系人", json.dumps({"first_name": "约翰"}, ensure_ascii=False))
+    assert prompt == f"请为{json.loads(answer)['first_name']}创建联系人" and "约翰" not in prompt
+
+
 def test_scrubbing_again_changes_no_full_name_contact_or_address():
     once = scrubbed("My name is Ann Okafor, ann@acme.com, 415-867-5309. I live at 9 Mill Lane.", "Noted.")
     assert scrubbed(*once) == once
