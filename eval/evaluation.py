@@ -10,7 +10,7 @@ from eval.measure import ANSWERED, Measurement, measure, token_limit
 from eval.metrics import Outcome
 from eval.metrics.definition import Need
 from eval.plan import PlannedGate
-from eval.records import Marked, store
+from eval.records import Marked, store, with_stand_ins
 from eval.results import Breakdown, GateResult, Results, overall
 from eval.rows import ANSWER, TEST, Rows
 from eval.verdicts import Evidence, Marks, decide, slices_of
@@ -19,7 +19,6 @@ from retort.config import Config, as_plain
 from retort.errors import InputError
 from retort.files import digest
 from retort.models import LocalModel, Model
-from retort.privacy.outgoing import shareable
 from retort.privacy.scrub import Scrubber
 from retort.teacher import TEACHER
 
@@ -71,7 +70,7 @@ class Evaluation:
             shown=shown,
         )
         scrubber = Scrubber(self.config.data.privacy, self.config.device)
-        results = Results.of(shareable(as_plain(results), scrubber))
+        results = with_stand_ins(results, marked, scrubber)
         store(results, marked, folder, scrubber)
         return results
 

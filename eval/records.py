@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from eval.gates import BASE, Mark
 from eval.metrics import Outcome
 from eval.plan import PlannedGate
-from eval.results import Agreement, Results, rows
+from eval.results import Agreement, GateResult, Results, rows
 from eval.rows import TEST
 from eval.verdicts import Evidence
 from retort.config import as_plain
@@ -30,6 +30,39 @@ class Marked:
     outcomes: Sequence[Sequence[Outcome]]  # the model's, then the other's
     evidence: Evidence
     agreement: Agreement | None
+
+
+def with_stand_ins(results: Results, marked: Sequence[Marked], scrubber: Scrubber) -> Results:
+    """Scrubs the texts that came from rows: slices' names, reasons and notes."""
+    sliced = [(each.gate.named.gate.by, each.gate.slices or ()) for each in marked]
+    sliced += [((results.breakdown.by,), list(results.breakdown.slices))] if results.breakdown else []
+    columns = {
+        cell: column
+        for by, names in sliced
+        for name in set(names)
+        for column, cell in zip(by, name.split(" / ", len(by) - 1), strict=True)
+    }
+    gates = [*results.gates.values(), *results.shown.values()]
+    texts = [*sorted(columns), *(text for gate in gates for text in (*gate.slices, *gate.reasons, *gate.notes))]
+    new = dict(zip(texts, shareable(texts, scrubber, dict(sorted(columns.items()))), strict=True))
+
+    def renamed(named: dict[str, Any]) -> dict[str, Any]:
+        """Two dates may be cut to one year."""
+        found: dict[str, Any] = {}
+        for at, (name, value) in enumerate(named.items(), 1):
+            found[f"{new[name]} ({at})" if new[name] in found else new[name]] = value
+        return found
+
+    def scrubbed(gate: GateResult) -> GateResult:
+        notes = tuple(new[note] for note in gate.notes)
+        return replace(gate, notes=notes, reasons=renamed(gate.reasons), slices=renamed(gate.slices))
+
+    return replace(
+        results,
+        gates={name: scrubbed(gate) for name, gate in results.gates.items()},
+        shown={name: scrubbed(gate) for name, gate in results.shown.items()},
+        breakdown=results.breakdown and replace(results.breakdown, slices=renamed(results.breakdown.slices)),
+    )
 
 
 def store(results: Results, marked: Sequence[Marked], folder: Path, scrubber: Scrubber) -> None:

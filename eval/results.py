@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import pydantic
 
@@ -132,11 +132,7 @@ class Results:
 
     @staticmethod
     def read(folder: Path) -> "Results":
-        return Results.of(read_json(folder / "gates.json"))
-
-    @staticmethod
-    def of(plain: Any) -> "Results":
-        return pydantic.TypeAdapter(Results).validate_python(plain)
+        return pydantic.TypeAdapter(Results).validate_python(read_json(folder / "gates.json"))
 
 
 def overall(verdicts: Iterable[Verdict | None]) -> Verdict:

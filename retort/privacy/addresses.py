@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from retort.privacy.findings import Finding, before
+from retort.privacy.names import is_whole_name
 from retort.privacy.wordlists import PARTICLES, lexicon
 
 MOST_PARTS = 20  # words and numbers
+REACH = 64  # characters between an address and what marks it
 STREET = (
     "street|st|road|rd|avenue|ave|boulevard|blvd|lane|ln|drive|dr|court|ct|place|pl|way|terrace|square|sq|close|crescent"
     "|circle|highway|hwy|parkway|pkwy|turnpike|trail|gardens|grove|mews|row|walk|plaza|alley|str"
@@ -47,9 +49,19 @@ CUE = re.compile(
     r"[\s:=|,?]{0,4}[\"']?\Z"
 )
 _PUBLIC_PLACE = re.compile(
-    r"(?i)\b(?:our|its|office|headquarters|store|shop|museum|restaurant|hotel|company)\b[^.\n]*\Z"
+    r"(?:(?i:\b(?:our|its|office|headquarters|store|shop|museum|restaurant|hotel|company)\b)"
+    r"|\b[Tt]he(?: [A-Z]\w+)+ address)[^.\n]*\Z"
 )
-_CUE_WORDS = "addr|street|live|living|reside|moved|ship|sen|deliver|return|mail|post|bill|apt|flat"
+_CUE_WORDS = re.compile(
+    r"addr|street\W?[:=_12|]|(?:lives?|living|resides?|moved) (?:at|on|in|to)|ap(?:t|artment)\b|flat \d"
+    r"|(?:ship|sen[dt]|deliver|return|mail|post|bill)\w*(?: #?\w[\w']*){0,4} to\b"
+)
+_AFTER_A_NAME = re.compile(r"[\n,] ?\d{1,5} [A-Z]")
+_ADDRESSEE = re.compile(rf"({_CAPITALISED}(?:\.? {_CAPITALISED}){{1,2}})(?:,\s+|\s*\n\s*)\Z")
+_FIELD = re.compile(
+    r"(?i:(?<![a-z])(?:city|town|zip(?:[ _]?code)?|post(?:al)?[ _]?code))[\"']?(?: ?[:=|] ?|>)[\"']?"
+    rf"((?:{_CAPITALISED}|\d[\dA-Z-]*)(?: (?:{_CAPITALISED}|\d[A-Z]{{2}}))*(?![\w:(\[]))"
+)
 _PART = re.compile(r"[^\W_][\w'’/-]*")
 _GAP = re.compile(r"\.?\)?[ ,]{0,3}(?:\n[ ,>?]{0,4}){0,2}[(#]?")
 _LINKS = {*PARTICLES, "dei", "des", "do", "ten", "upon", "u", "ul", "na", "nad", "am"}
@@ -71,21 +83,27 @@ _TOWN = re.compile(
 
 def find_addresses(text: str, lowered: str, people: Sequence[Finding], *, anywhere: bool) -> Iterator[Finding]:
     """Unless `anywhere`, an address counts after words such as "deliver to", or next to a person's name or details."""
-    if not (anywhere or people or any(word in lowered for word in _CUE_WORDS.split("|"))):
-        return
     near_people = {place // 32 for person in people for place in range(person.start - 32, person.end + 64, 16)}
     done = 0
-    for anchor in _anchors(text, anywhere):
+    for anchor in _anchors(text, [(0, len(text))] if anywhere else _stretches(text, lowered, people), anywhere):
         if anchor.end() <= done:
             continue
         start, done = grown(text, *anchor.span(), done)
-        preceding, address = before(text, start), text[start:done]
-        is_cued = bool(CUE.search(preceding)) and (anywhere or not _PUBLIC_PLACE.search(preceding))
+        preceding, address = before(text, start, 80), text[start:done]
+        addressee = _ADDRESSEE.search(preceding)
+        cue = CUE.search(preceding) or (addressee and CUE.search(preceding[: addressee.start()]))
+        is_cued = bool(cue) and (anywhere or not _PUBLIC_PLACE.search(preceding[-48:]))
+        is_near = start // 32 in near_people or bool(addressee and is_whole_name(addressee[1]))
         is_lone_unit = anchor.lastgroup == "unit" and address == anchor[0]
-        is_home = not is_lone_unit and (start // 32 in near_people or bool(_FLAT.search(address)))
+        is_home = not is_lone_unit and (is_near or bool(_FLAT.search(address)))
         is_plausible = anchor.re is not ANCHOR or _is_named(anchor[0]) or (is_cued and address.islower())
         if is_plausible and (anywhere or is_cued or is_home):
             yield Finding("address", address, start, anywhere or (is_cued and bool(_OWN.search(preceding))))
+
+
+def find_address_fields(text: str, is_certain: bool) -> Iterator[Finding]:
+    """Finds the town and the postal code where a form gives them apart from the street."""
+    return (Finding.of("address", match, 1, is_certain=is_certain) for match in _FIELD.finditer(text))
 
 
 def find_towns(text: str) -> Iterator[Finding]:
@@ -123,7 +141,8 @@ def _first_of_address(text: str, start: int, earliest: int, is_lower: bool) -> i
         is_joined = re.fullmatch(r",? +", gap) or is_street_line or (gap == ". " and _SHORT_FORM.fullmatch(part[0]))
         is_link = part[0] in _LINKS or (part[0] == "and" and "corner of " in before(text, part.start()))
         is_cut = text[part.start() - 1 : part.start()].isalnum()
-        if is_cut or not is_joined or not (is_link or _could_belong(part[0], is_lower)):
+        is_addressee = "," in gap and text[place].isdecimal() and part[0].isalpha() and not _KEYWORD.fullmatch(part[0])
+        if is_cut or is_addressee or not is_joined or not (is_link or _could_belong(part[0], is_lower)):
             break
         place, start = part.start(), start if is_link else part.start()
     return start
@@ -149,16 +168,27 @@ def _last_of_address(text: str, end: int, is_lower: bool, is_corner: bool) -> in
     return end
 
 
-def _anchors(text: str, anywhere: bool) -> list[re.Match[str]]:
+def _stretches(text: str, lowered: str, people: Sequence[Finding]) -> list[tuple[int, int]]:
+    """Returns the parts of a text where a person's address could be, since searching for streets is slow."""
+    signs = [*_CUE_WORDS.finditer(lowered), *_AFTER_A_NAME.finditer(text)]
+    stretches: list[tuple[int, int]] = []
+    for start, end in sorted([*(sign.span() for sign in signs), *((person.start, person.end) for person in people)]):
+        first = stretches.pop()[0] if stretches and stretches[-1][1] >= start - REACH else max(0, start - REACH)
+        stretches.append((first, end + 2 * REACH))
+    return stretches
+
+
+def _anchors(text: str, stretches: Sequence[tuple[int, int]], anywhere: bool) -> list[re.Match[str]]:
     """Returns the matches that may be part of an address, in order."""
-    ordinary = lexicon().ordinary
-    cued = (
-        match
-        for match in _NUMBERED.finditer(text)
-        if ordinary.isdisjoint(match[0].casefold().split()) and CUE.search(before(text, grown(text, *match.span())[0]))
-    )
-    unnumbered = (m for m in _UNNUMBERED.finditer(text) if m[0].split()[0].casefold() not in lexicon().never_names)
-    return sorted([*ANCHOR.finditer(text), *cued, *(unnumbered if anywhere else ())], key=lambda match: match.start())
+
+    def matches(pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
+        return (match for stretch in stretches for match in pattern.finditer(text, *stretch))
+
+    words = lexicon()
+    unknown = (match for match in matches(_NUMBERED) if words.ordinary.isdisjoint(match[0].casefold().split()))
+    cued = (match for match in unknown if CUE.search(before(text, grown(text, *match.span())[0])))
+    unnumbered = (match for match in matches(_UNNUMBERED) if match[0].split()[0].casefold() not in words.never_names)
+    return sorted([*matches(ANCHOR), *cued, *(unnumbered if anywhere else ())], key=lambda match: match.start())
 
 
 def _is_named(street: str) -> bool:

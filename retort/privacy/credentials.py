@@ -9,12 +9,13 @@ from retort.privacy.findings import Finding
 
 # Kingfisher knows providers' formats. This is for the rest: a value with letters and digits, called a secret.
 NAMED_SECRET = re.compile(
-    r"(?:(?:pass(?:word|phrase|code|wd)|secret(?:[ _-]?key)?|(?:api|access|auth)[ _-]?(?:key|token))"
-    r"[\"']?(?P<joint> is:?\s{1,4}|[ \t]?[:=]\s{0,4}|[ \t]*\|[ \t]*)|bearer )(?P<quote>[\"']?)"
-    r"(?=[^\s\"']{0,99}\d)(?=\d*[^\s\d])(?P<value>[\w!#$%&*+./=?@^~-]{8,200}+)(?![(\[])",
+    r"(?:(?:pass(?:word|phrase|code|wd)|(?<![a-z])pwd?|secret(?:[ _-]?key)?|(?:api|access|auth)[ _-]?(?:key|token))"
+    r"[\"']?(?P<joint>(?: (?:for|on|of|to)(?: \w+){1,3})? is:?\s{1,4}|(?<=[yrs] password) to | - |[ \t]?[:=]\s{0,4}"
+    r"|[ \t]*\|[ \t]*)|bearer |\bmysql\w* [^\n]{0,80}?(?-i:(?<= )-p))(?P<quote>[\"']?)"
+    r"(?=[^\s\"']{0,99}\d)(?=\d*[^\s\d])(?![/~])(?P<value>[\w!#$%&*+./=?@^~-]{7,200}+)(?![(\[])",
     re.IGNORECASE | re.ASCII,
 )
-_CUES = ("pass", "secret", "key", "token", "bearer")
+_CUES = ("pass", "pw", "secret", "key", "token", "bearer", "mysql")
 PLACEHOLDER = re.compile(
     r"(?i)x{5}|\*{4}|\.{3}|0{8}|your|example|placeholder|change_?me|redacted|dummy|_here\b|1234567890|abcdefg|^\$[A-Z_]"
     r"|://\w+:(?:pass(?:word|wd)?|pwd|secret)@|^(?:pass(?:word|wd)?|pwd|secret)$"
@@ -38,5 +39,6 @@ def find_secrets(text: str, lowered: str) -> Iterator[Finding]:
     for match in NAMED_SECRET.finditer(text) if any(cue in lowered for cue in _CUES) else ():
         value = match["value"].rstrip(".")
         is_code = "=" in (match["joint"] or "") and not match["quote"] and _VARIABLE.fullmatch(value)
-        if not is_code and not PLACEHOLDER.search(value):
+        is_phrase = re.fullmatch(r"\d+-[a-z]+|(?:sha|md|utf|base|argon)-?\d+\w{0,2}|[\d.-]+", value, re.IGNORECASE)
+        if not is_code and not is_phrase and not PLACEHOLDER.search(value):
             yield Finding("secret", value, match.start("value"))

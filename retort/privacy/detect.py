@@ -1,12 +1,14 @@
 """Finding private data in one text. Patterns propose candidates, and libraries and context decide which are real."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from retort.privacy import addresses, dates, identifiers, internet, names
 from retort.privacy.credentials import find_secrets
 from retort.privacy.eponyms import PossibleName, is_eponym, is_titled
 from retort.privacy.findings import Finding, without_overlaps
+from retort.privacy.labels import Labelled, labelled_values
 from retort.privacy.numbers import find_numbers
 from retort.privacy.tagger import Scores
 from retort.privacy.wordlists import lexicon
@@ -17,6 +19,21 @@ SURE, POSSIBLE, ADDRESS, PLACE = 0.8, 0.05, 0.02, 0.3  # a model's probabilities
 
 def find_private(text: str, region: str, scores: Scores | None = None) -> list[Finding]:
     """Takes the text of a View. With the taggers' `scores`, it is the strict level. Findings never overlap."""
+    in_tables = find_labelled(text, labelled_values(text), region)
+    return list(without_overlaps([*_by_context(text, region, scores), *in_tables], len(text)))
+
+
+def find_labelled(text: str, values: Iterable[Labelled], region: str) -> Iterator[Finding]:
+    """Reads each value as if its label stood right before it."""
+    for label, start, end in values:
+        shift = start - len(label) - 2
+        for finding in _by_context(f"{label}: {text[start:end]}", region, None):
+            if finding.start + shift >= start:
+                yield replace(finding, start=finding.start + shift)
+
+
+def _by_context(text: str, region: str, scores: Scores | None) -> list[Finding]:
+    """Where two overlap, the earlier one is the better."""
     lowered, is_strict = _lowered(text), scores is not None
     found = [*find_secrets(text, lowered), *internet.find_emails(text, lowered)]
     found += internet.find_urls(text) if is_strict else ()
@@ -24,17 +41,20 @@ def find_private(text: str, region: str, scores: Scores | None = None) -> list[F
         found += dates.find_dates(text, lowered, every_date=is_strict)
         found += internet.find_ip_addresses(text, private_too=is_strict)
         found += _numbers(text, lowered, region, is_strict)
-    called = list(names.find_names(text, lowered))
+    details = [finding for finding in found if finding.kind in PERSONAL]
+    called = list(names.find_names(text, lowered, has_details=bool(details)))
     if has_digits:
-        people = [*called, *(finding for finding in found if finding.kind in PERSONAL)]
         rest = _without(text, [finding for finding in found if finding.is_certain])  # an address would run on into them
-        places = list(addresses.find_addresses(rest, lowered, people, anywhere=is_strict))
+        places = list(addresses.find_addresses(rest, lowered, [*called, *details], anywhere=is_strict))
         places = list(_joined(rest, [*places, *_tagged_addresses(rest, scores)])) if scores else places
         found = sorted([*places, *found], key=lambda finding: finding.kind != "address" and not finding.is_certain)
-    found += [*called, *names.find_names_beside(text, [finding for finding in found if finding.kind in PERSONAL])]
+        found += addresses.find_address_fields(text, places[0].is_certain) if places else ()
+        details += places
+    found += [*called, *names.find_names_beside(text, details)]
     if scores:
-        found += [*dates.find_great_ages(text), *addresses.find_towns(text), *_tagged_names(text, scores)]
-    return list(without_overlaps(found, len(text)))
+        found += [*dates.find_great_ages(text), *addresses.find_towns(text), *addresses.find_address_fields(text, True)]
+        found += _tagged_names(text, scores)
+    return found
 
 
 def _lowered(text: str) -> str:

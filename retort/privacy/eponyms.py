@@ -22,8 +22,9 @@ CONDITION = re.compile(rf"(?i)\b(?:{_NOUNS}|{_TERMS})s?\b")
 _NAMES_A_CONDITION = re.compile(rf"(?i)(?:[- ](?-i:[A-Z])\w+){{0,2}}(?:['’]s?)? (?:[a-z]+ )??(?:{_NOUNS}|{_TERMS})s?\b")
 # These are commonly said with no word after them.
 _FAMOUS = re.compile(
-    r"(?:Parkinson|Alzheimer|Huntington|Crohn|Hodgkin|Asperger|Tourette|Hashimoto|Addison|Cushing)['’]s"
+    r"(?:Parkinson|Alzheimer|Huntington|Crohn|Hodgkin|Asperger|Tourette|Hashimoto|Addison|Cushing)['’]s|Apgar"
 )
+_IN_FULL = re.compile(r"(?i)\b(?:disease|syndrome|institute|hospital|school|university)\b")  # may take a full name
 _PERSON_BEFORE = re.compile(rf"(?i)\b(?:{TITLE}\.?|patient) \Z")
 
 
@@ -49,15 +50,14 @@ def is_eponym(text: str, start: int, end: int) -> bool:
         return False
     is_full_name = len(name) > 1 and words.is_given_name(name[0])
     has_term = not all(map(words.is_listed, CONDITION.findall(text, start, end)))
-    if _FAMOUS.match(text, start) or (has_term and not is_full_name):
+    if _FAMOUS.match(text, start) or (has_term and not is_full_name) or _IN_FULL.search(text, start, end):
         return True
     if not (following := _NAMES_A_CONDITION.match(text, start + len(name[0]) if has_term else end, end + 80)):
         return False
     # "Ann has dementia" and "Ann Lee's test" are about Ann.
     between = following[0].split()[:-1]
     is_sentence = any(word in words.ordinary or word in ("has", "had") or word.endswith("ed") for word in between)
-    is_named_in_full = re.search(r"(?i)disease|syndrome|institute|hospital|school|university", following[0])
-    return not is_sentence and (not is_full_name or bool(is_named_in_full))
+    return not is_sentence and (not is_full_name or bool(_IN_FULL.search(following[0])))
 
 
 def is_titled(text: str, start: int) -> bool:

@@ -34,13 +34,13 @@ _NUMBERED = r"[ _-]?(?:number|num|no\b\.?|nr\b\.?|id\b|#)"
 _JOINT = r"[\"']?(?: is| was)?[\s:=#|]{0,4}[\"']?"
 _VALUE = r"(?P<value>(?=[a-z-]{0,8}\d)[a-z\d]{1,20}(?:[ -]\d{2,10}|-[a-z\d]{1,10}){0,5})(?![\w(%]|[.,:/]\d)"
 RECORD_NUMBER = re.compile(
-    rf"(?<![a-z])(?:(?:account|acct\.?|a/c|mrn|medical record|membership|passport|medicare|medicaid|driv(?:er'?s?|ing)"
-    rf" licen[cs]e)(?:{_NUMBERED})?|(?:member|patient|record|chart|policy|subscriber|customer|insurance|beneficiary"
-    rf"|health plan|employee|student){_NUMBERED}){_JOINT}{_VALUE}"
+    rf"(?<![a-z])(?:(?:account|acct\.?|a/c|mrn|(?:mr|dl)(?= ?#)|csn|medical record|membership|passport|medicare"
+    rf"|medicaid|driv(?:er'?s?|ing) licen[cs]e)(?:{_NUMBERED})?|(?:member|patient|record|chart|policy|subscriber"
+    rf"|customer|insurance|beneficiary|health plan|employee|student){_NUMBERED}){_JOINT}{_VALUE}"
 )
 _RECORD_CUES = (
-    "acc|a/c|mrn|record|member|passport|medica|licen|patient|chart|policy|subscriber|customer|insurance|beneficiary"
-    "|plan|employee|student"
+    "acc|a/c|mrn|#|csn|record|member|passport|medica|licen|patient|chart|policy|subscriber|customer|insurance"
+    "|beneficiary|plan|employee|student"
 )
 DEVICE_NUMBER = re.compile(
     rf"(?<![a-z])(?:(?:serial|s/n|vin|imei|plate|npi|dea|zip(?: ?code)?|post(?:al)? ?code)(?:{_NUMBERED})?"
@@ -67,7 +67,7 @@ def find_national_ids(text: str, lowered: str) -> Iterator[Finding]:
         for match in ID_NUMBER.finditer(text, cue.end(), cue.end() + ID_REACH):
             # The pattern may have run on into a number on the next line.
             for number in dict.fromkeys([match[0], match[0].partition("\n")[0].rstrip()]):
-                if any(module and module.is_valid("".join(number.split())) for module in modules):
+                if any(module and module.is_valid(re.sub(r"[\s.]", "", number)) for module in modules):
                     yield Finding("national_id", number, match.start())
 
 

@@ -59,6 +59,7 @@ PHONE_LABEL_BEFORE = re.compile(
     re.IGNORECASE,
 )
 PHONE_LABEL_AFTER = re.compile(r"[ -]\(?(?:office|fax|mobile|cell|home|work)\b(?! [a-z])", re.IGNORECASE)
+TOLL_FREE = re.compile(r"(?:\+?1)?8(?:00|33|44|55|66|77|88)[2-9]\d{6}")
 NORTH_AMERICAN_SHAPE = re.compile(r"(?:\(\d{3}\) ?|\d{3}-)\d{3}-\d{4}")
 
 
@@ -127,13 +128,15 @@ def _is_phone(number: str, preceding: str, following: str, region: str) -> bool 
     is_labelled = PHONE_LABEL_BEFORE.search(preceding) or PHONE_LABEL_AFTER.match(following)
     if NOT_A_PHONE.fullmatch(number) or (is_bare and _is_constant(number)):
         return False if is_labelled and re.search(_PHONE, preceding[-16:], re.IGNORECASE) else None
+    if not is_bare and TOLL_FREE.fullmatch(re.sub(r"[ ().-]", "", number)):  # an organisation's, such as a helpline
+        return False
     if is_labelled:
         return True
     if is_bare:
         return False if cued and _is_dialable(number, region) else None
     inside_a_name = preceding.endswith(("/", "#", "=")) or re.search(r"[A-Za-z]-$", preceding)
     if (cued or not inside_a_name) and _is_dialable(number, region):
-        return True
+        return cued or not re.fullmatch(r"[1-9][\d ]+", number)  # it may be three numbers
     return False if cued else None
 
 

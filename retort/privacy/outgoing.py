@@ -1,16 +1,18 @@
 """The one way out. Whatever goes to a server, to W&B or into a shareable file passes through here."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from retort.config import Config
-from retort.example import Example, strings
+from retort.example import Example
 from retort.generation import Generator, Samplings
-from retort.privacy.findings import Finding, without_overlaps
-from retort.privacy.names import name_at
+from retort.privacy.findings import Finding, before, without_overlaps
+from retort.privacy.labels import PERSON_COLUMN
+from retort.privacy.names import is_nameable, is_whole_name
 from retort.privacy.scrub import (
     NEVER_SHARED,
     Scanned,
@@ -21,10 +23,9 @@ from retort.privacy.scrub import (
     texts_of,
     with_texts,
 )
-from retort.privacy.stand_ins import given_names
+from retort.privacy.stand_ins import grouped_as, written_like
 from retort.privacy.values import Repeats, Value
 from retort.privacy.views import View
-from retort.privacy.wordlists import lexicon
 from retort.replies import Prediction, ToolCall
 
 
@@ -48,7 +49,7 @@ class ScrubbedGenerator:
     def _for_sending(self, example: Example, is_shared: bool) -> tuple[Example, dict[Value, Value]]:
         """A system prompt that several requests share is the organisation's, and so are its contacts."""
         texts, choice = self.scrubber.scan(texts_of(example)), self.scrubber.config.system_contacts
-        values = _not_yet_stand_ins(texts)
+        values = credible_values(texts)
         if choice == "keep" or (choice == "auto" and is_shared):
             system = [text for text in texts if text.role == "system"]
             kept = given_in(system, [value for value in values if value.of_kind not in NEVER_SHARED])
@@ -59,45 +60,43 @@ class ScrubbedGenerator:
         return with_texts(example, rewritten.texts), rewritten.originals
 
 
-def shareable(value: Any, scrubber: Scrubber) -> Any:
-    """Returns nested lists and dicts with stand-ins in every text. A key that is a full name gets one too."""
+def shareable(value: Any, scrubber: Scrubber, columns: Mapping[str, str] | None = None) -> Any:
+    """Returns nested lists and dicts with stand-ins in every text but the keys.
+
+    `columns` gives the column of each cell that the texts hold. Its name may show what the cell is.
+    """
     if not scrubber.config.enabled:
         return value
-    written = list(dict.fromkeys(strings(value)))
+    columns = columns or {}
+    written = dict.fromkeys(columns, "")
+    _with_strings(value, lambda text: written.setdefault(text, ""))
     scrubber.expect(written)
-    keys = set(_keys(value))
-    texts = [_as_a_name(text) if text.written in keys else text for text in scrubber.scan(("user", t) for t in written)]
-    if not (values := _not_yet_stand_ins(texts)):
+    texts = scrubber.scan(("user", text) for text in written)
+    texts = [_in_column(text, columns[text.written], scrubber) if text.written in columns else text for text in texts]
+    if not (values := credible_values(texts)):
         return value
-    return _with_strings(value, dict(zip(written, scrubber.rewrite(texts, values).texts, strict=True)))
+    return _with_strings(value, dict(zip(written, scrubber.rewrite(texts, values).texts, strict=True)).__getitem__)
 
 
-def _not_yet_stand_ins(texts: Sequence[Scanned]) -> list[Value]:
-    """A lone given name from our own list is a stand-in already, or a counterfactual's, which its gate needs."""
-    own = {*given_names("men"), *given_names("women"), *given_names("")}
-    others = [[f for f in text.findings if f.kind != "name" or f.text.title() not in own] for text in texts]
-    return credible_values([replace(text, findings=found) for text, found in zip(texts, others, strict=True)])
-
-
-def _as_a_name(text: Scanned) -> Scanned:
+def _in_column(text: Scanned, column: str, scrubber: Scrubber) -> Scanned:
     plain = text.view.text
-    is_name = " " in plain and name_at(plain, 0) == plain and lexicon().is_given_name(plain.split()[0])
-    return replace(text, findings=[Finding("name", plain, 0)]) if is_name and not text.findings else text
+    if is_whole_name(plain) or (PERSON_COLUMN.search(column.replace("_", " ")) and is_nameable(plain)):
+        return replace(text, findings=text.findings or [Finding("name", plain, 0)])
+    return scrubber.with_labels(text, [(column, 0, len(plain))])
 
 
 def _restored(reply: Prediction, originals: dict[Value, Value]) -> Prediction:
     """A year or a pooled age stands for many values, and stays."""
-    by_key = {
-        new.key: old for new, old in originals.items() if old.of_kind not in ("date", "age") and new.kind != "initial"
-    }
-    repeats = Repeats(new for new in originals if new.key in by_key)
-    as_sent = {new.text: old.text for new, old in originals.items()}
+    sent = {new: old for new, old in originals.items() if new.kind not in ("date", "age", "initial")}
+    repeats, as_sent = Repeats(sent), {new.text: old.text for new, old in sent.items()}
 
     def restore(written: str, is_json: bool = False) -> str:
-        view = View.of(written)
-        found = {value: as_sent.get(value.text) or by_key[new.key].text for value, new in repeats.find(view.text)}
-        if is_json or written.lstrip().startswith(("{", "[", "```json")):
-            found = {value: _inside_json(value, old) for value, old in found.items()}
+        view, found = View.of(written), {}
+        is_json = is_json or written.lstrip().startswith(("{", "[", "```json"))
+        for value, new in repeats.find(view.text):
+            old = as_sent.get(value.text) or _rewritten(value, new, sent[new].text)
+            is_number = value.text.isdecimal() and bool(re.search(r"[:,\[] ?\Z", before(view.text, value.start, 2)))
+            found[value] = _inside_json(old, is_number) if is_json else old
         chosen = sorted(without_overlaps(found, len(view.text)), key=lambda value: value.start)
         return substituted(Scanned("assistant", written, view, ()), {value: found[value] for value in chosen})
 
@@ -108,27 +107,26 @@ def _restored(reply: Prediction, originals: dict[Value, Value]) -> Prediction:
     return replace(reply, text=restore(reply.text), reasoning=restore(reply.reasoning), tool_calls=tuple(calls))
 
 
-def _inside_json(stand_in: Value, original: str) -> str:
-    """A stand-in of digits alone may be a JSON number, which takes no separators and no leading zero."""
-    if stand_in.text.isdecimal() and stand_in.kind == "phone":
-        return "".join(filter(str.isdecimal, original)).lstrip("0")
-    return json.dumps(original, ensure_ascii=False)[1:-1]
+def _rewritten(value: Value, stand_in: Value, original: str) -> str:
+    """The model wrote the stand-in in another form, which the original gets too."""
+    digits, own = re.sub(r"\D", "", value.text), re.sub(r"\D", "", original)
+    if stand_in.kind == "phone" and len(own.removeprefix("1")) == 10:  # North American, as the stand-in is
+        return grouped_as(value.text, digits[:-10] + own[-10:])
+    return written_like(value, stand_in, original)
+
+
+def _inside_json(original: str, is_number: bool) -> str:
+    """A JSON number takes no separators and no leading zero."""
+    return str(int("0" + re.sub(r"\D", "", original))) if is_number else json.dumps(original, ensure_ascii=False)[1:-1]
 
 
 def _system_of(example: Example) -> str:
     return str(example.messages[0]["content"]) if example.messages[0]["role"] == "system" else ""
 
 
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, list | dict):
-        yield from value if isinstance(value, dict) else ()
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _keys(item)
-
-
-def _with_strings(value: Any, new: dict[str, str]) -> Any:
+def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {new.get(key, key): _with_strings(item, new) for key, item in value.items()}
+        return {key: _with_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_strings(item, new) for item in value]
-    return new[value] if isinstance(value, str) else value
+        return [_with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

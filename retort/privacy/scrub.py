@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain, pairwise
 from typing import Any
 from urllib.parse import quote
 
@@ -16,10 +17,11 @@ from retort.errors import InputError
 from retort.example import Example, Message
 from retort.privacy import tagger
 from retort.privacy.credentials import secret_scanner
-from retort.privacy.detect import find_private
+from retort.privacy.detect import find_labelled, find_private
 from retort.privacy.eponyms import PossibleName, terms_among
 from retort.privacy.findings import CONTACTS, SETS_ROW_ASIDE, Finding, without_overlaps
 from retort.privacy.internet import public_suffixes
+from retort.privacy.labels import Labelled, answer_to
 from retort.privacy.names import is_introduction
 from retort.privacy.stand_ins import StandIns, is_stand_in
 from retort.privacy.values import Repeats, Value, canonical, values_of
@@ -122,7 +124,15 @@ class Scrubber:
     def scan(self, texts: Iterable[tuple[str, str]]) -> list[Scanned]:
         """Takes each text with the role that says it."""
         scanned = [Scanned(role, text, *self._scan(text)) for role, text in texts]
+        for at, (question, reply) in enumerate(pairwise(scanned), 1):
+            if (question.role, reply.role) == ("assistant", "user"):
+                scanned[at] = self.with_labels(reply, answer_to(question.view.text, reply.view.text))
         return _without_terms(scanned) if self.is_strict else scanned
+
+    def with_labels(self, text: Scanned, values: Iterable[Labelled]) -> Scanned:
+        """Adds what these labels show the text to hold."""
+        more = [f for f in find_labelled(text.view.text, values, self.config.region) if not self._is_allowed(f)]
+        return replace(text, findings=list(without_overlaps([*text.findings, *more], len(text.view.text))))
 
     def rewrite(self, texts: Sequence[Scanned], values: Sequence[Value]) -> Rewritten:
         """Puts stand-ins for these values, wherever the texts hold them. It takes time linear in the texts' length."""
@@ -140,7 +150,9 @@ class Scrubber:
         stand_ins = StandIns(rest, {*re.findall(r"\w+", rest.casefold()), *known})
         new = [{value: stand_ins.of(value, first) for value, first in own.items()} for own in places]
         originals = {
-            replace(value, text=stand_in, start=0): value for own in reversed(new) for value, stand_in in own.items()
+            replace(value, text=stand_in, start=0, kind=place[value].kind): value
+            for place, own in zip(reversed(places), reversed(new), strict=True)
+            for value, stand_in in own.items()
         }
         return Rewritten(list(map(substituted, texts, new)), originals)
 
@@ -183,15 +195,16 @@ def credible_values(texts: Sequence[Scanned]) -> list[Value]:
 
     An assistant's own name doesn't count, even if the user says it.
     """
-    values, names = [], []
+    values: list[Value] = []
+    names: list[list[Value]] = []
     for text in texts:
         for finding in text.findings:
             if text.role != "assistant" or finding.is_certain:
                 values += values_of(finding, text.view.text)
             elif finding.kind == "name" and not is_introduction(text.view.text, finding.start):
-                names += values_of(finding, text.view.text)
-    users_names = given_in([text for text in texts if text.role in ("user", "tool")], names)
-    return [*values, *(name for name in names if name.key in users_names)]
+                names.append(values_of(finding, text.view.text))
+    users_names = given_in([text for text in texts if text.role in ("user", "tool")], list(chain(*names)))
+    return [*values, *chain(*(parts for parts in names if all(part.key in users_names for part in parts)))]
 
 
 def given_in(texts: Sequence[Scanned], values: Sequence[Value]) -> set[str]:

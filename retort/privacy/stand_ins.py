@@ -53,14 +53,7 @@ class StandIns:
             return _coarse(value)
         if (key := known.key) not in self._chosen:
             self._chosen[key] = self._new(known)
-        new = self._chosen[key]
-        if known.kind == "birth_date":
-            return _with_day_and_month(value.text, new)
-        if known.kind == "phone":
-            return new.replace("-", "") if value.text.isdecimal() else new  # a number in JSON stays one
-        if known.of_kind in ("name", "address") and known.kind != "code":
-            return new.upper() if value.text.isupper() else new.lower() if value.text.islower() else new
-        return _grouped_as(value.text, new)
+        return written_like(value, known, self._chosen[key])
 
     def _new(self, value: Value) -> str:
         rng = self._rng
@@ -80,7 +73,7 @@ class StandIns:
             case "street":
                 return self._unused(lambda: f"{rng.randint(2, 299)} {rng.choice(PLACES)} {rng.choice(ROADS)}")
             case "birth_date":
-                return " ".join(map(str, sorted(rng.sample(range(1, 13), 2))))  # either may be read as the month
+                return "/".join(map(str, rng.sample(range(1, 13), 2)))  # either may be read as the month
             case "ip_address":
                 number = next(self._numbers)
                 return (
@@ -127,6 +120,19 @@ class StandIns:
         yield from count(len(numbers))
 
 
+def written_like(value: Value, known: Value, new: str) -> str:
+    """Writes what replaces `known` in the form that this repeat of it has."""
+    if known.kind == "birth_date":
+        return _with_day_and_month(value.text, dates.date_parts(new)[1])
+    if known.kind == "phone":
+        return re.sub(r"\D", "", new) if value.text.isdecimal() else new  # a number in JSON stays one
+    if known.of_kind not in ("name", "address") or known.kind == "code":
+        return grouped_as(value.text, new)
+    if known.kind == "street" and not re.search(r"\d", value.text):
+        new = re.sub(r"^\d\S* ", "", new)
+    return new.upper() if value.text.isupper() else new.lower() if value.text.islower() else new
+
+
 def _gender(name: Value) -> str:
     words, lower = lexicon(), name.text.casefold()
     is_man, is_woman = lower in words.men, lower in words.women
@@ -137,35 +143,33 @@ def _coarse(value: Value) -> str:
     """HIPAA lets a date keep its year, and pools the ages over 89."""
     if value.kind == "age":
         return str(dates.OLDEST + 1)
-    year = dates.date_parts(value.text)[0]
-    if len(year) == 2:
-        year = str(1900 + int(year) + 100 * (int(year) <= date.today().year % 100))
-    return (
-        str(max(int(year), date.today().year - dates.OLDEST - 1) if value.of_kind == "birth_date" else year)
-        if year
-        else "that day"
-    )
+    if not (year := dates.date_parts(value.text)[0]):
+        return "that day"
+    full = int(year) if len(year) == 4 else 1900 + int(year) + 100 * (int(year) <= date.today().year % 100)
+    return str(max(full, dates.earliest_birth_year()) if value.of_kind == "birth_date" else full)
 
 
-def _with_day_and_month(written: str, new: str) -> str:
+def _with_day_and_month(written: str, new: Sequence[int]) -> str:
+    if written != (separated := dates.with_separators(written)):
+        return _with_day_and_month(separated, new).replace("-", "")
     year, old = dates.date_parts(written)
-    changed = dict(zip(old, map(int, new.split()), strict=False))
+    changed = dict(zip(old, new, strict=False))
     year_at = written.find(year) if len(year) == 4 else written.rfind(year) if year else -1
 
     def part(match: re.Match[str]) -> str:
         if match.start() == year_at:
             return match[0]
         if not match[1]:
-            name = calendar.month_name[changed[dates.MONTHS[match[0][:3].lower()]]]
+            name = calendar.month_name[min(changed[dates.MONTHS[match[0][:3].lower()]], 12)]
             return name if len(match[0]) > 4 or match[0][-1] in "ey" else name[:3]
         number = changed[int(match[1])]
-        ending = {1: "st", 2: "nd", 3: "rd"}.get(number, "th") if match[2] else ""
+        ending = {1: "st", 2: "nd", 3: "rd"}.get(number % 20 if number < 31 else 1, "th") if match[2] else ""
         return f"{number:0{len(match[1]) if re.search('[/.-]', written) else 1}}{ending}"
 
     return re.sub(rf"(?i)(\d+)(st|nd|rd|th)?|{dates.MONTH}", part, written)
 
 
-def _grouped_as(written: str, new: str) -> str:
+def grouped_as(written: str, new: str) -> str:
     """Gives a number's stand-in the spacing that this repeat has."""
     characters = re.findall(r"[^\W_]", new)
     if re.search(r"[@:]", new) or "." in new or len(characters) != len(re.findall(r"[^\W_]", written)):

@@ -1,20 +1,30 @@
 """The values inside a finding, each with its own stand-in, and finding them wherever a row repeats them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from retort.privacy import addresses, dates, names
+from retort.privacy import addresses, dates
 from retort.privacy.findings import Finding, before
 from retort.privacy.wordlists import PARTICLES, SPACED_LETTER, TITLE, lexicon
 
 SEPARATOR = r"[\s()./|-]"  # between the digits of a number
 NUMBERS = ("phone", "card", "national_id", "record_number")
 MOST_GROUPS = 8
+STREET_TYPES = [
+    pair.split("/")
+    for pair in ("street/st", "road/rd", "avenue/ave", "boulevard/blvd", "lane/ln", "drive/dr", "court/ct")
+]
 GENDER_OF_TITLE = {"mr": "men", "mrs": "women", "ms": "women", "miss": "women"}
+_OTHER_SENSE = re.compile(rf"(?i){dates.MONTH} \d|\w+(?:['’]s?)? (?:disease|syndrome)")
+_PLACE = re.compile(r", ([A-Z]\w+)")
+_AS_A_NAME = re.compile(rf"(?i)\b(?:hi|hello|hey|dear|thanks|sorry|{TITLE})[.,]? \Z")
 _DIGIT_RUN = re.compile(rf"\+?\(?\d+(?:{SEPARATOR}{{1,3}}\d+)*")
 _TOKEN = re.compile(rf"(?:(?!_){SPACED_LETTER})+|[^\W_]")
-_WORDS_OF_ADDRESS = re.compile(r"(?P<code>[^\W_]*\d[^\W_]*(?:-\d+)?)|[^\W\d_][^\W\d]*(?:[ '’.-]{1,2}[^\W\d_]+(?!\w))*")
+_WORDS_OF_ADDRESS = re.compile(
+    r"(?P<code>[^\W_]*\d[^\W_]*(?:-\d+| \d[A-Za-z]{2}\b)?)|[^\W\d_][^\W\d]*(?:[ '’.-]{1,2}[^\W\d_]+(?!\w))*"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +67,17 @@ class Repeats:
         for value in values:
             if value.kind == "birth_date":
                 self._dates.setdefault(value.key, value)
+                self._dates.setdefault(" " + value.key.partition(" ")[2], value)  # without its year
             elif value.kind in NUMBERS and value.key.isdecimal():
                 self._numbers |= dict.fromkeys([value.key, re.sub(r"\D", "", value.text)], value)
-            elif _is_distinctive(value) and (tokens := list(_TOKEN.finditer(value.text.casefold()))):
-                phrase = value.text.casefold()[tokens[0].start() : tokens[-1].end()]
-                self._phrases.setdefault(" ".join(phrase.split()), value)
-                self._lengths.setdefault(tokens[0][0], set()).add(len(tokens))
+            elif _is_distinctive(value):
+                self._add_phrases(value)
+
+    def _add_phrases(self, value: Value) -> None:
+        for phrase in _phrases_of(value):
+            if tokens := list(_TOKEN.finditer(unicodedata.normalize("NFC", phrase))):
+                self._phrases.setdefault(_folded(tokens[0].string[tokens[0].start() : tokens[-1].end()]), value)
+                self._lengths.setdefault(_folded(tokens[0][0]), set()).add(len(tokens))
 
     def find(self, text: str) -> Iterator[tuple[Value, Value]]:
         """Yields each repeat, with the known value that it repeats."""
@@ -77,9 +92,9 @@ class Repeats:
     def _of_phrases(self, text: str) -> Iterator[tuple[int, int, Value]]:
         tokens = list(_TOKEN.finditer(text)) if self._phrases else []
         for at, token in enumerate(tokens):
-            for length in sorted(self._lengths.get(token[0].casefold(), ()), reverse=True):
+            for length in sorted(self._lengths.get(_folded(token[0]), ()), reverse=True):
                 start, end = token.start(), tokens[min(at + length, len(tokens)) - 1].end()
-                known = self._phrases.get(" ".join(text[start:end].casefold().split()))
+                known = self._phrases.get(_folded(text[start:end]))
                 if known and (known.of_kind != "name" or _is_the_name(text, start, end, known)):
                     yield start, end, known
                     break
@@ -98,7 +113,23 @@ class Repeats:
 
 
 def _spelling(text: str, kind: str) -> str:
-    return re.sub(SEPARATOR, "", text).casefold() if kind in (*NUMBERS, "iban") else " ".join(text.casefold().split())
+    return re.sub(SEPARATOR, "", text).casefold() if kind in (*NUMBERS, "iban") else _folded(text)
+
+
+def _folded(text: str) -> str:
+    """Leaves out case, accents and spacing."""
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text.casefold().replace("’", "'")))
+    return " ".join(plain.split())
+
+
+def _phrases_of(value: Value) -> list[str]:
+    """A street is also written with its type in short or in full, and without its number."""
+    phrase = _folded(value.text).strip(" .,'()")
+    if value.kind != "street":
+        return [phrase]
+    name, _, last = phrase.rpartition(" ")
+    phrases = [f"{name} {word}" for pair in STREET_TYPES if last in pair for word in pair] or [phrase]
+    return [*phrases, *(bare for phrase in phrases if " " in (bare := re.sub(r"^\d\S* ", "", phrase)))]
 
 
 def _is_distinctive(value: Value) -> bool:
@@ -107,16 +138,21 @@ def _is_distinctive(value: Value) -> bool:
 
 
 def _is_the_name(text: str, start: int, end: int, known: Value) -> bool:
-    """Will and Rose are also words, and Parkinson is also a disease."""
+    """Will is also a word, April a month, Austin a town and Parkinson a disease."""
     word = text[start:end]
-    if word.casefold() in lexicon().ordinary:
+    if _OTHER_SENSE.match(text, start) or (
+        (place := _PLACE.match(text, end)) and place[1].lower() in lexicon().regions
+    ):
+        return False
+    if word.casefold() in lexicon().ordinary and not (word.islower() and known.text.islower()):
         return word[0].isupper() and bool(re.search(r"(?:[\w,] |\")\Z", before(text, start, 2)))
-    is_cased_alike = not word.islower() or known.text.islower() or lexicon().is_listed(word)
-    return is_cased_alike and not re.compile(r"(?i)(?:['’]s?)? (?:disease|syndrome)").match(text, end)
+    if word.casefold() in lexicon().ordinary:
+        return bool(_AS_A_NAME.search(before(text, start, 12)))
+    return not (word.islower() and re.search(r"\b(?:an?|the|my|your) \Z", before(text, start, 6)))
 
 
 def _parts_of_name(whole: Value, text: str) -> Iterator[Value]:
-    words = [word for word in names.WORD.finditer(whole.text) if word[0] not in PARTICLES]
+    words = [word for word in re.finditer(r"[^\W\d_]+(?:['’][^\W\d_]+)*", whole.text) if word[0] not in PARTICLES]
     title = re.search(
         rf"(?i)(?:\b({TITLE})\.? |(?:last|family|maiden|sur)[ _-]?name\W*(?:is )?)\Z", before(text, whole.start)
     )
@@ -127,6 +163,7 @@ def _parts_of_name(whole: Value, text: str) -> Iterator[Value]:
             is_surname = bool(title) or (not is_given and word[0].casefold() in lexicon().surnames)
         else:
             is_surname = at == len(words) - 1 or (at > 0 and not is_given)
+            is_surname = word.end() <= whole.text.index(",") if "," in whole.text else is_surname
         kind = "initial" if len(word[0]) == 1 else "surname" if is_surname else "given_name"
         yield replace(whole, kind=kind, text=word[0], start=whole.start + word.start(), gender=gender)
 

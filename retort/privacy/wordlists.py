@@ -20,7 +20,8 @@ valued hiring sirs world sorry ok okay yes no none null unknown na anonymous not
 monday tuesday wednesday thursday friday saturday sunday january february march july september october november
 december mom mum dad mommy daddy grandma grandpa santa god lord diary reader name email phone tel mobile fax address
 subject an the and or of in on at to is was it he she we they you my our your his her their this that what when where
-who why how
+who why how son daughter wife husband mother father sister brother pt german
+string str optional text varchar field charfield column any
 """
 
 

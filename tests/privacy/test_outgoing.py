@@ -103,6 +103,36 @@ def test_a_served_models_reply_gets_the_originals_back():
     assert leaks(json.dumps(server.requests)) == []
 
 
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("DOB: 03/24/1985", lambda text: re.sub(r".*(\d\d)/(\d\d)/(\d+)", r"\3-\1-\2", text)),
+        ("Phone: (206) 441-9921", lambda text: "+1" + re.sub(r"\D", "", text)),
+        ("Phone: 020 7946 0958", lambda text: json.dumps({"phone": re.sub(r"\D", "", text)})),
+        ("My name is Sarah Thomas", str.upper),
+        ("My name is Sarah Thomas", str.lower),
+        ("Ship to 55 Cedar Road, Tacoma", str.upper),
+    ],
+)
+def test_an_original_comes_back_in_the_form_that_the_model_gave_its_stand_in(text, change):
+    rows = [{"prompt": f"{tiny.nonsense(random.Random(at))}\n{text}", "completion": change(text)} for at in range(30)]
+    with serving(lambda body: change(asked(body).partition("\n")[2])) as server:
+        run_gates(server, {"copies": {"metric": "exact_match", "min": 0.8}}, rows)
+    assert {row["prediction"] for row in read_jsonl(Path("out/eval/predictions.jsonl"))} == {change(text)}
+    assert not any(asked(request).endswith(text) for request in server.requests)
+
+
+def test_a_slices_name_is_read_with_its_columns_name():
+    agents, phones = ["Venkatesh Subramanian", "Brandt, Alice", "kevin tran", "Billing"], ["2064419921", "none"]
+    rows = [row | {"agent": agents[at % 4], "phone": phones[at % 2]} for at, row in enumerate(tiny.colour_rows(40))]
+    with serving(asked) as server:
+        run_gates(server, {"each": {"metric": "exact_match", "min": 0.5, "by": ["agent", "phone"]}}, rows, exits=3)
+    slices = read_json(Path("out/eval/gates.json"))["gates"]["each"]["slices"]
+    assert len(slices) == 4 and "Billing / none" in slices
+    shared = "".join(Path("out", name).read_text() for name in ("report.html", "eval/gates.json", "eval/junit.xml"))
+    assert not re.search("Venkatesh|Subramanian|Brandt|kevin tran|4419921", shared)
+
+
 def test_a_served_models_call_gets_the_originals_back():
     def call(body):
         arguments = json.dumps({"to": re.search(r"\S+@\S+", asked(body))[0]})

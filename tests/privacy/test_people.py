@@ -33,6 +33,25 @@ def scrubbed(*turns, **options):
         ("address", "Shipping address:\n«18 Rue Lepic\n75018 Paris»\n\nThanks a lot"),
         ("address", "my address is «12 elm street apt 4»"),
         ("address phone", "Address: «9 Mill Lane, Leeds» «+44 20 7946 0958»"),
+        ("name address", "Ship to:\n«Oluwaseun Adeyemi»\n«123 Oak Street\nDayton, OH 45402»"),
+        ("name address", "Ship to: «John Miller», «123 Oak Street, Dayton, OH 45402»"),
+        ("name address", "«Alice Brandt»\n«55 Cedar Rd\nTacoma, WA 98402»"),
+        ("address address address", "Address: «123 Oak Street»\nCity: «Dayton»\nState: OH\nZip: «45402»"),
+        ("name", "Name: «Mark Hill»"),
+        ("name", "my name is «mark johnson»"),
+        ("name", "hi im «emma brown», my card broke"),
+        ("name name", "Hi «Tom» and «Lisa», welcome"),
+        ("name email", "Cc: «Okafor, Ngozi» <«ngozi@fabrikam.com»>"),
+        (
+            "name birth_date record_number",
+            "| Name | DOB | MRN |\n|---|---|---|\n| «Alice Brandt» | «04/02/1979» | «8823134» |",
+        ),
+        (
+            "name name phone birth_date",
+            'id,first_name,last_name,phone,dob\r\n1,«Alice»,"«Brandt»",«2064419921»,«19790402»',
+        ),
+        ("name birth_date", "<tr><th>Name</th><th>DOB</th></tr>\n<tr><td>«Alice Brandt»</td><td>«4/2/79»</td></tr>"),
+        ("name name birth_date", '<given>«Alice»</given><family>«Brandt»</family><birthDate value="«1979-04-02»"/>'),
         ("birth_date", "DOB: «03/14/1962»"),
         ("birth_date", "I was born on «14 March 1962» in winter."),
         ("birth_date", '{"date_of_birth": "«1962-03-14»"}'),
@@ -60,6 +79,12 @@ def test_what_its_context_marks_as_a_persons_is_found(kinds, text):
         "Our address is 1 Market St, San Francisco CA 94105-1234",
         '{"name": "get_weather", "description": "Name: the city"}',
         "Set the DNS to 8.8.8.8, and the gateway to 192.168.0.1; version 4.2.1.30 fixes it.",
+        "Name: Abraham Lincoln\nDate of birth: February 12, 1809",
+        "Who sang Hey Jude? Hello Kitty is a cat. Hi, Morgan Stanley reported earnings.",
+        "The White House address is 1600 Pennsylvania Avenue NW, Washington, DC 20500.",
+        '{"name": "Ruby Necklace", "price": 20}',
+        "class User:\n    first_name: Optional[str]\nconst u = { firstName: String, lastName: Identifier };",
+        "name,price\nBlue Mug,1200300\nGolden Retriever,4500",
         "The account has 250000 points, and we walked 12 miles of road.",
     ],
 )
@@ -95,6 +120,48 @@ def test_a_doubtful_value_changes_an_answer_only_if_the_prompt_holds_it():
     answer = "I'm Claire. That site is at 81.2.69.142."
     assert scrubbed("Who are you?", answer)[1] == answer
     assert not re.search("Claire|81.2", "".join(scrubbed(answer, answer)))
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply", "kind"),
+    [
+        ("What's your SSN?", "536228741", "national_id"),
+        ("What's your password?", "it's Kx7mPq2z", "secret"),
+        ("Thanks. What is your date of birth?", "5/6/1991", "birth_date"),
+        ("Please give me your account number.", "Sure, 88231345", "record_number"),
+        ("May I have your full name?", "Kevin Tran", "name"),
+        ("What's your phone number?", "2064419921", "phone"),
+        ("What is your address?", "55 Cedar Road, Tacoma, WA 98402", "address"),
+        ("What is your name?", "Why do you ask?", None),
+        ("What is your order number?", "88231345", None),
+    ],
+)
+def test_a_reply_is_read_with_the_question_that_asked_for_it(asked, reply, kind):
+    result = Scrubber(PrivacyConfig()).scrub(tiny.chat("Help", asked, reply, "Thanks."))
+    assert (result.set_aside or next(iter(result.kinds), None)) == kind
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [
+        ("My address is 12 Oak Street, Dayton", "We ship to «12 Oak St». «Oak Street» is covered, and so is oak."),
+        ("My name is José García-López", "Hola «Jose», Mr «Garcia»-«Lopez»"),
+        ("My name is Sean O'Brien", "Noted, «O’Brien»."),
+        ("i live at 18 birch lane, leeds ls6 2ab", "That is «LS6 2AB»."),
+        ("DOB: 03/24/1985", "Your birthday is «March 24»."),
+        ("My name is April Austin.", "Yes, «April», you flew to Austin, Texas on April 3."),
+        ("My name is Ann Baker.", "Yes, «Baker», ask the baker."),
+    ],
+)
+def test_an_answer_loses_each_spelling_of_the_prompts_values_and_nothing_else(prompt, answer):
+    new = scrubbed(prompt, re.sub("[«»]", "", answer))[1]
+    replaced = re.fullmatch(re.sub("«.*?»", "(.+)", re.escape(answer)), new).groups()
+    assert set(replaced).isdisjoint(re.findall("«(.*?)»", answer))
+
+
+@pytest.mark.parametrize("answer", ["Call the Lifeline at 1-800-273-8255.", "print('Hello, Alice!')", "415 620 3300"])
+def test_an_answer_keeps_a_helpline_a_string_literal_and_a_row_of_numbers(answer):
+    assert scrubbed("Go on", answer)[1] == answer
 
 
 def test_an_assistant_keeps_its_own_name():

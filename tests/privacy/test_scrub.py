@@ -4,7 +4,7 @@ import re
 import string
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from retort.config import PrivacyConfig
@@ -26,6 +26,11 @@ SECRETS = [
     f"token ghp_{RANDOM[:36]}",
     f"aws_secret_access_key = {RANDOM[:40]}",
     "I can't log in, my password is Tr0ub4dor&3.",
+    "Your new password for the portal is Kx7mPq2z",
+    "I changed my password to Blue$ky99 yesterday",
+    "wifi pw - Maple2019",
+    "mysql -u root -pS3cr3tPw9",
+    '<input name="password" value="Tr0ub4dor3x">',
     f"Authorization: Bearer {RANDOM[:32]}",
     f'api_key = "{RANDOM[:32]}"',
     "-----BEGIN RSA PRIVATE" + f" KEY-----\n{RANDOM[:64]}\n{RANDOM[64:128]}\n-----END RSA PRIVATE KEY-----",
@@ -63,6 +68,7 @@ def test_a_row_with_a_secret_is_set_aside(text):
         ("iban", "«DE89\xa03704\xa00044\xa00532\xa00130\xa000»"),
         ("iban", "iban:«gb82west12345698765432»"),
         ("national_id", "It's «536-90-4399»."),
+        ("national_id", "social security number: «536.22.8741»"),
         ("national_id", "SSN «536904399»"),
         ("national_id", "Mi DNI es «12345678Z»"),
         ("national_id", "CPF «390.533.447-05»"),
@@ -133,6 +139,35 @@ def test_scrubbing_any_run_of_digits_leaves_none_of_what_it_found(pieces):
     text = "".join(pieces) + " Tel. 030/1234567, again: 030 / 1234567"
     scrubbed = scrub(tiny.chat(text, "Ok")).example.messages[0]["content"]
     assert re.search(r"Tel\. (\d{3}-555-01\d\d), again: \1$", scrubbed)
+
+
+PIECES = [
+    *(piece for label, value, _ in VALUES.values() for piece in (f"{label}: ", value)),
+    *(
+        "Dear ",
+        "Mr. ",
+        "O'Neil",
+        "İ",
+        "ß",
+        "ship to ",
+        "Apt. 4",
+        "31st of May",
+        "3/3/99",
+        "19790402",
+        "约翰",
+        "name",
+        "%40",
+    ),
+    *("<td>", "<tr>", "?q=a+", "**", "\\", '"', "\n", ", ", " ", "|", "-", "１２", "0"),
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(PIECES), max_size=14), st.booleans())
+def test_json_stays_valid_whatever_its_strings_hold(pieces, is_ascii):
+    text = json.dumps({"body": "".join(pieces), "last": "".join(pieces[-3:])}, ensure_ascii=is_ascii)
+    for message in scrub(tiny.chat(text, text)).example.messages:
+        assert json.loads(message["content"]).keys() == {"body", "last"}
 
 
 def test_tool_calls_and_results_are_scrubbed_too():
@@ -225,6 +260,7 @@ def test_a_value_in_a_json_answer_gets_the_prompts_stand_in():
         "Office 2016 16.0.4266.1001 crashes at 12:30:45.123-05:00",
         "Text messages cost 1000-2000 credits, or Decimal('+35236450.6').",
         'api_key = "YOUR_API_KEY_HERE1"; password = args.password2; Bearer xxxxxxxxxxxx1',
+        "Pass the password to sha256sum; the password is 12-character; pwd=/home/user1",
         "postgres://user:password@localhost:5432/db",
     ],
 )

@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import date
 
 import numpy as np
 import pytest
@@ -92,6 +93,9 @@ def test_identifiers_are_replaced_with_no_cue(text):
         ("Admitted 03/14/2021, left on March 20th, 2021.", "Admitted 2021, left on 2021."),
         ("DOB: 1962-03-14", "DOB: 1962"),
         ("A 97-year-old, aged 104, and a man of age 89.", "A 90-year-old, aged 90, and a man of age 89."),
+        ("92F admitted 3/14 at 2024-03-14T09:30:00Z, T 99F.", "90F admitted that day at 2024, T 99F."),
+        ("Seen on the 21st of April, and 14Mar2024.", "Seen on that day, and 2024."),
+        ("She was born in 1911.", f"She was born in {date.today().year - 90}."),
         ("Take 95 mg for 92 days; it may 5 times recur.", None),
         ("Wernicke's encephalopathy affects Wernicke's area, as Parkinson's does not.", None),
         ("What is Kuru? No one has had kuru since 2009.", None),
