@@ -56,6 +56,7 @@ _CUE_WORDS = re.compile(
     r"addr|street\W?[:=_12|]|(?:lives?|living|resides?|moved) (?:at|on|in|to)|ap(?:t|artment)\b|flat \d"
     r"|(?:ship|sen[dt]|deliver|return|mail|post|bill)\w*(?: #?\w[\w']*){0,4} to\b"
 )
+HOUSE_NUMBER = re.compile(r"[0-9](?:[A-Za-z]?,? \w|(?<=[\w.,] \d)|(?<=#\d))")  # a list's "1." is none
 _AFTER_A_NAME = re.compile(r"[\n,] ?\d{1,5} [A-Z]")
 _ADDRESSEE = re.compile(rf"({_CAPITALISED}(?:\.? {_CAPITALISED}){{1,2}})(?:,\s+|\s*\n\s*)\Z")
 _FIELD = re.compile(

@@ -36,7 +36,7 @@ def find_secrets(text: str, lowered: str) -> Iterator[Finding]:
         if found.visible and not PLACEHOLDER.search(found.secret):
             start = text.find(found.secret)  # it isn't there if the scanner decoded it, as from base64
             yield Finding("secret", found.secret, start) if start >= 0 else Finding("secret", text, 0)
-    for match in NAMED_SECRET.finditer(text) if any(cue in lowered for cue in _CUES) else ():
+    for match in NAMED_SECRET.finditer(text) if any(map(lowered.__contains__, _CUES)) else ():
         value = match["value"].rstrip(".")
         is_code = "=" in (match["joint"] or "") and not match["quote"] and _VARIABLE.fullmatch(value)
         is_phrase = re.fullmatch(r"\d+-[a-z]+|(?:sha|md|utf|base|argon)-?\d+\w{0,2}|[\d.-]+", value, re.IGNORECASE)

@@ -46,7 +46,7 @@ AGES = (
 
 
 def find_dates(text: str, lowered: str, *, every_date: bool) -> Iterator[Finding]:
-    if every_date or any(cue in lowered for cue in ("birth", "born", "dob", "d.o.b", "bday")):
+    if every_date or any(map(lowered.__contains__, ("birth", "born", "dob", "d.o.b", "bday"))):
         for match in DATE.finditer(text):
             if BIRTH_CUE.search(before(text, match.start())):
                 yield Finding.of("birth_date", match)

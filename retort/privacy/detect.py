@@ -1,6 +1,7 @@
 """Finding private data in one text. Patterns propose candidates, and libraries and context decide which are real."""
 
 import re
+import string
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -19,8 +20,8 @@ SURE, POSSIBLE, ADDRESS, PLACE = 0.8, 0.05, 0.02, 0.3  # a model's probabilities
 
 def find_private(text: str, region: str, scores: Scores | None = None) -> list[Finding]:
     """Takes the text of a View. With the taggers' `scores`, it is the strict level. Findings never overlap."""
-    in_tables = find_labelled(text, labelled_values(text), region)
-    return list(without_overlaps([*_by_context(text, region, scores), *in_tables], len(text)))
+    found = [*_by_context(text, region, scores), *find_labelled(text, labelled_values(text), region)]
+    return found and list(without_overlaps(found, len(text)))
 
 
 def find_labelled(text: str, values: Iterable[Labelled], region: str) -> Iterator[Finding]:
@@ -37,20 +38,20 @@ def _by_context(text: str, region: str, scores: Scores | None) -> list[Finding]:
     lowered, is_strict = _lowered(text), scores is not None
     found = [*find_secrets(text, lowered), *internet.find_emails(text, lowered)]
     found += internet.find_urls(text) if is_strict else ()
-    if has_digits := bool(re.search(r"\d", text)):
+    if has_digits := any(map(text.__contains__, string.digits)):
         found += dates.find_dates(text, lowered, every_date=is_strict)
         found += internet.find_ip_addresses(text, private_too=is_strict)
         found += _numbers(text, lowered, region, is_strict)
     details = [finding for finding in found if finding.kind in PERSONAL]
     called = list(names.find_names(text, lowered, has_details=bool(details)))
-    if has_digits:
+    if has_digits and (is_strict or addresses.HOUSE_NUMBER.search(text)):
         rest = _without(text, [finding for finding in found if finding.is_certain])  # an address would run on into them
         places = list(addresses.find_addresses(rest, lowered, [*called, *details], anywhere=is_strict))
         places = list(_joined(rest, [*places, *_tagged_addresses(rest, scores)])) if scores else places
         found = sorted([*places, *found], key=lambda finding: finding.kind != "address" and not finding.is_certain)
         found += addresses.find_address_fields(text, places[0].is_certain) if places else ()
         details += places
-    found += [*called, *names.find_names_beside(text, details)]
+    found += [*called, *(names.find_names_beside(text, details) if details else ())]
     if scores:
         found += [*dates.find_great_ages(text), *addresses.find_towns(text), *addresses.find_address_fields(text, True)]
         found += _tagged_names(text, scores)
@@ -70,7 +71,7 @@ def _without(text: str, findings: list[Finding]) -> str:
 
 
 def _numbers(text: str, lowered: str, region: str, is_strict: bool) -> list[Finding]:
-    if not (is_strict or re.search(r"\d(?:\D{0,3}\d){4}", text)):
+    if not (is_strict or re.search(r"[0-9](?:\D{0,3}\d){4}", text)):
         return []
     numbers = list(find_numbers(text, region))
     return [

@@ -37,7 +37,7 @@ def public_suffixes() -> Any:
 
 
 def find_emails(text: str, lowered: str) -> Iterator[Finding]:
-    for at in re.finditer("@", text):
+    for at in re.finditer("@", text) if "@" in text else ():
         local, domain = _LOCAL.search(before(text, at.start(), 65)), _DOMAIN.match(text, at.end())
         if local and domain and (name := local[0].lstrip("'.")):
             start = at.start() - len(name)
@@ -64,7 +64,7 @@ def _is_email(name: str, domain: str, preceding: str, following: str) -> bool | 
 
 
 def find_ip_addresses(text: str, *, private_too: bool) -> Iterator[Finding]:
-    for match in IP_ADDRESS.finditer(text) if re.search(r"\d\.\d+\.\d|\d:\w*:", text) else ():
+    for match in IP_ADDRESS.finditer(text) if re.search(r"[0-9](?:\.\d+\.\d|:\w*:)", text) else ():
         try:
             address = ipaddress.ip_address(match[0])
         except ValueError:

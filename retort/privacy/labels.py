@@ -48,11 +48,11 @@ def answer_to(question: str, reply: str) -> Iterator[Labelled]:
 
 
 def _has_header(text: str, gap: str) -> bool:
-    return any(_is_header(line.split(gap)) for line in text.split("\n")[:-1] if gap in line and len(line) < 1000)
+    return any(_is_header(line.split(gap)) for line in text.split("\n")[:-1] if len(line) < 1000 and gap in line)
 
 
 def _is_header(cells: list[str]) -> bool:
-    is_terse = len(cells) > 1 and all(len(cell.strip()) <= 32 for cell in cells)
+    is_terse = len(cells) > 1 and max(map(len, map(str.strip, cells))) <= 32
     return is_terse and any(FIELD.fullmatch(cell.strip(' "\r')) for cell in cells)
 
 

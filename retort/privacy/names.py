@@ -43,9 +43,10 @@ _RECIPIENT = re.compile(
 )
 # The cues' own words, which are much faster to look for.
 _ANCHOR = re.compile(
-    r"(?:name|i am |i'?m |this is |calls? me |my |patient|c/o|attn|dear|hi|hello|hey|good |regards|sincerely|best"
-    r"|cheers|thank|yours)(?<![a-z]hi)(?<![a-z]hey)(?<![a-z]im )|[:=|]"
+    r"name|i am |i'm |im (?<![a-z]im )|this is |calls? me |my |patient|c/o|attn|dear|hi(?<![a-z]hi)|hello"
+    r"|hey(?<![a-z]hey)|good |regards|sincerely|best|cheers|thank|yours(?!elf)|:|=|\|"
 )
+_FIELD_WORDS = (*_PERSON.strip("(?:)").split("|"), "name", "agent", "from", "to", "cc", "signed", "sig", "signature")
 
 
 def find_names(text: str, lowered: str, *, has_details: bool) -> Iterator[Finding]:
@@ -55,7 +56,7 @@ def find_names(text: str, lowered: str, *, has_details: bool) -> Iterator[Findin
     """
     done, is_lower = 0, text.islower()
     for anchor in _ANCHOR.finditer(lowered):
-        if anchor.start() < done:
+        if anchor.start() < done or (anchor[0] in ":=|" and not _word_before(lowered, anchor).endswith(_FIELD_WORDS)):
             continue
         cues = CUE.finditer(lowered, max(done, anchor.start() - 24), anchor.end() + 40)
         if cue := next((cue for cue in cues if cue.end() > anchor.start() >= cue.start()), None):
@@ -64,6 +65,10 @@ def find_names(text: str, lowered: str, *, has_details: bool) -> Iterator[Findin
                 yield name
                 if cue["greeting"] and (second := _SECOND_NAME.match(text, name.end)):
                     yield from [Finding.of("name", second, 1)] * lexicon().is_given_name(second[1])
+
+
+def _word_before(text: str, match: re.Match[str]) -> str:
+    return before(text, match.start()).rstrip("\"' \t")
 
 
 def _name_after(cue: re.Match[str], text: str, any_case: bool, has_details: bool) -> Finding | None:

@@ -173,7 +173,7 @@ class Scrubber:
             (scores,) = tagger.tag([view.text], Device.choose(self.device))
         own = [Finding.of(kind, m) for kind, rule in self._patterns.items() for m in rule.regex.finditer(view.text)]
         found = [f for f in (*own, *find_private(view.text, self.config.region, scores)) if not self._is_allowed(f)]
-        return view, list(without_overlaps(found, len(view.text)))
+        return view, list(without_overlaps(found, len(view.text))) if own else found
 
     def _is_allowed(self, finding: Finding) -> bool:
         key = canonical(finding.text)
