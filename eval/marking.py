@@ -8,10 +8,12 @@ from eval.gates import Mark, NamedGate, about
 from eval.judges import Case, Labelled, Panel
 from eval.metrics import Outcome, Unfit
 from eval.metrics.judged import Judging
+from eval.metrics.privacy import expect_answers
 from eval.results import Agreement
 from retort.config import Config
 from retort.example import Example
 from retort.models import Model
+from retort.privacy.scrub import Scrubber
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def _scored(task: Task) -> Marking:
         except Unfit as problem:
             return _unfit(problem)
 
+    if isinstance(task.named.setting, Scrubber):
+        expect_answers((outcome for side in task.sides for outcome in side), task.named.setting)
     with about(task.named.key):
         return Marking([[score(row, at > 0) for row in side] for at, side in enumerate(task.sides)])
 

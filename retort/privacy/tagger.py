@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
-from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from retort.device import Device, release_memory
 from retort.errors import InputError, first_line
@@ -95,10 +95,11 @@ def _windows(tokenizer: Any, model: Any, texts: Sequence[str], batch_tokens: int
 
 @cache
 def _load(tagger: Tagger, dtype: torch.dtype) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
     source = {"pretrained_model_name_or_path": tagger.name, "revision": tagger.revision}
     try:
-        model = AutoModelForTokenClassification.from_pretrained(**source, dtype=dtype)
-        return AutoTokenizer.from_pretrained(**source), model.eval()
+        model = transformers.AutoModelForTokenClassification.from_pretrained(**source, dtype=dtype)
+        return transformers.AutoTokenizer.from_pretrained(**source), model.eval()
     except OSError as error:
         raise InputError(
             f"data.privacy.level=strict needs {tagger.name}, which can't be loaded: {first_line(error)} "

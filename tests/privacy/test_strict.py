@@ -1,6 +1,7 @@
 import json
 import re
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,12 +10,15 @@ import torch
 import transformers
 
 from data_prep.prepare import prepare_anew
+from eval.__main__ import main as evaluate
 from retort.config import DataConfig, PrivacyConfig
 from retort.device import Device
 from retort.errors import InputError
+from retort.files import read_json
 from retort.privacy import tagger
 from retort.privacy.scrub import Scrubber
 from tests import tiny
+from tests.chat_server import asked, serving
 
 LABELS = ["O", "B-PER", "B-LOC", "S-private_address"]
 WORDS = {"[PAD]": 0, "[UNK]": 0, "Zorblat": 1, "Quux": 1, "Wernicke": 1, "Kuru": 1, "Eyrarodda": 2, "Yarrowfield": 3}
@@ -116,6 +120,19 @@ def test_preparing_rows_tags_them_together_and_says_what_was_looked_for(base, mo
     assert prepared.scrubbed == [{"id": "rows.jsonl:41", "kinds": ["name"]}]
     assert "ages over 89" in prepared.report["privacy"]["looked_for"]
     assert len(batches) == 1
+
+
+def test_a_served_model_gets_no_tagged_name_and_the_pii_metric_tags_its_answers_together(monkeypatch):
+    batches, tag = [], tagger.tag
+    monkeypatch.setattr(tagger, "tag", lambda texts, device: batches.append(len(texts)) or tag(texts, device))
+    rows = [{"prompt": f"Zorblat said {row['prompt']}"} for row in tiny.colour_rows(40)]
+    job = [f"data.test={tiny.write_rows('rows.jsonl', rows)}", "data.privacy.level=strict", "device=cpu", "out=out"]
+    with serving(lambda body: f"Quux heard that {asked(body)}") as server:
+        assert evaluate([*job, f"eval.model={server.url}", "eval.gates.clean={metric:pii,max:0.1}"]) == 3
+    assert len(server.requests) == 40 and "Zorblat" not in json.dumps(server.requests)
+    assert read_json(Path("out/eval/gates.json"))["gates"]["clean"]["reasons"] == {"name": 40}
+    assert not re.search("Zorblat|Quux", Path("out/report.html").read_text())
+    assert batches.count(1) < 5
 
 
 def test_a_model_that_cannot_be_loaded_stops_the_run(monkeypatch):
