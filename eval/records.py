@@ -90,6 +90,8 @@ def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
             about = {
                 "id": outcome.example.id,
                 "data": data,
+                # The turn before may show what the prompt is, such as a date of birth, so the report's scrub needs it.
+                **{"previous": turn["content"] for turn in outcome.prompt[-2:-1] if turn["role"] == "assistant"},
                 "prompt": outcome.prompt[-1]["content"],
                 "reference": reference,
             }

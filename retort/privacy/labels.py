@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from retort.privacy.findings import before
+
 LONGEST_VALUE = 120  # characters
 # The labels that say something of a value. Others aren't worth a second look.
 FIELD = re.compile(
@@ -23,6 +25,8 @@ _HTML_CELL = re.compile(r"<t[hd]\b[^<>]{0,200}>\s*([^<]*)")
 _CELLS = {
     gap: re.compile(rf'(?:^|(?<={re.escape(gap)})) *(?:"([^"]*)"|([^{gap}\n]*))', re.MULTILINE) for gap in "|\t,;"
 }
+# In a transcript, also as JSON. It starts at the colon, which the regex engine skips to quickly.
+_USERS_TURN = re.compile(r""":(?i:(?<=user:)|(?<=user":)|(?<=customer:)|(?<=caller:)|(?<=patient:)) *"?([^"\n]+)""")
 _OPENING = re.compile(r"(?i)\s*(?:(?:sure|yes|yeah|ok|okay|of course|it is|it['’]?s|that['’]?s)\b[\s,.:!]*)*")
 
 Labelled = tuple[str, int, int]  # a label, and where its value starts and ends
@@ -34,6 +38,9 @@ def labelled_values(text: str) -> Iterator[Labelled]:
             if field := FIELD.search(match["label"] or match["input"]):
                 yield _in_full(field[0]), *match.span(match.lastgroup or 0)
         yield from _under_headers(list(_HTML_CELL.finditer(text, *row.span())) for row in _HTML_ROW.finditer(text))
+    for turn in _USERS_TURN.finditer(text) if ":" in text else ():
+        for label, start, end in answer_to(before(text, turn.start(), LONGEST_VALUE), turn[1]):
+            yield label, turn.start(1) + start, turn.start(1) + end
     for gap, cell in _CELLS.items() if "\n" in text else ():
         if gap in text and _has_header(text, gap):
             yield from _under_headers(list(cell.finditer(text, *line.span())) for line in re.finditer(".+", text))
@@ -41,9 +48,9 @@ def labelled_values(text: str) -> Iterator[Labelled]:
 
 def answer_to(question: str, reply: str) -> Iterator[Labelled]:
     """Labels a short reply with each thing that the end of the question asks the user for."""
-    if len(reply) <= LONGEST_VALUE and (asked := re.search(r"(?i)\byour\b[^.?!]*", question[-LONGEST_VALUE:])):
+    if len(reply) <= LONGEST_VALUE and (asked := re.findall(r"(?i)\byour\b[^.?!\n]*", question[-LONGEST_VALUE:])):
         start = len(opening[0]) if (opening := _OPENING.match(reply)) else 0
-        for field in FIELD.finditer(asked[0]):
+        for field in FIELD.finditer(asked[-1]):
             yield "full name" if field[0].lower() == "name" else field[0], start, len(reply)
 
 

@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from retort.config import Config
 from retort.example import Example
 from retort.generation import Generator, Samplings
 from retort.privacy.findings import Finding, before, without_overlaps
-from retort.privacy.labels import PERSON_COLUMN
+from retort.privacy.labels import PERSON_COLUMN, answer_to
 from retort.privacy.names import is_nameable, is_whole_name
 from retort.privacy.scrub import (
     NEVER_SHARED,
@@ -49,7 +50,7 @@ class ScrubbedGenerator:
     def _for_sending(self, example: Example, is_shared: bool) -> tuple[Example, dict[Value, Value]]:
         """A system prompt that several requests share is the organisation's, and so are its contacts."""
         texts, choice = self.scrubber.scan(texts_of(example)), self.scrubber.config.system_contacts
-        values = credible_values(texts)
+        values = [value for text in texts for value in text.values()]  # doubtful ones too, as nothing is taught here
         if choice == "keep" or (choice == "auto" and is_shared):
             system = [text for text in texts if text.role == "system"]
             kept = given_in(system, [value for value in values if value.of_kind not in NEVER_SHARED])
@@ -72,6 +73,9 @@ def shareable(value: Any, scrubber: Scrubber, columns: Mapping[str, str] | None 
     _with_strings(value, lambda text: written.setdefault(text, ""))
     scrubber.expect(written)
     texts = scrubber.scan(("user", text) for text in written)
+    texts[1:] = [
+        scrubber.with_labels(text, answer_to(last.view.text, text.view.text)) for last, text in pairwise(texts)
+    ]
     texts = [_in_column(text, columns[text.written], scrubber) if text.written in columns else text for text in texts]
     if not (values := credible_values(texts)):
         return value

@@ -40,8 +40,9 @@ def rows_with_values(count, chance):
     return [row_with(planted(chance), positions[at % len(positions)], chance) for at in range(count)]
 
 
-def run_gates(server, gates, rows, exits=0):
-    recipe = {"eval": {"model": server.url, "gates": gates}, "data": {"test": tiny.write_rows("test.jsonl", rows)}}
+def run_gates(server, gates, rows, exits=0, **settings):
+    recipe = {"eval": {"model": server.url, "gates": gates, **settings}}
+    recipe["data"] = {"test": tiny.write_rows("test.jsonl", rows)}
     Path("gates.yaml").write_text(yaml.safe_dump(recipe | {"device": "cpu"}))
     assert evaluate(["recipe=gates.yaml", "out=out"]) == exits
 
@@ -120,6 +121,16 @@ def test_an_original_comes_back_in_the_form_that_the_model_gave_its_stand_in(tex
         run_gates(server, {"copies": {"metric": "exact_match", "min": 0.8}}, rows)
     assert {row["prediction"] for row in read_jsonl(Path("out/eval/predictions.jsonl"))} == {change(text)}
     assert not any(asked(request).endswith(text) for request in server.requests)
+
+
+def test_a_reply_to_a_question_reaches_neither_the_judge_nor_the_report():
+    chats = [tiny.chat(row["prompt"], "What's your SSN?", "536904399", "Thanks") for row in tiny.colour_rows(30)]
+    with serving(lambda _: "No") as server, serving(lambda _: "Verdict: 1") as judge:
+        gates = {"good": {"metric": "rubric", "rubric": "Be right.", "min": 4}}
+        run_gates(server, gates, [{"messages": chat.messages} for chat in chats], exits=3, judges=judge.url)
+    report = Path("out/report.html").read_text()
+    assert re.search(r">9\d{8}<", report) and len(judge.requests) > 30
+    assert leaks(json.dumps(server.requests + judge.requests) + report) == []
 
 
 def test_a_slices_name_is_read_with_its_columns_name():

@@ -52,6 +52,7 @@ def scrubbed(*turns, **options):
         ),
         ("name birth_date", "<tr><th>Name</th><th>DOB</th></tr>\n<tr><td>«Alice Brandt»</td><td>«4/2/79»</td></tr>"),
         ("name name birth_date", '<given>«Alice»</given><family>«Brandt»</family><birthDate value="«1979-04-02»"/>'),
+        ("birth_date", "Agent: What's your date of birth?\nCustomer: It's «5/6/1991»\nAgent: Thanks"),
         ("birth_date", "DOB: «03/14/1962»"),
         ("birth_date", "I was born on «14 March 1962» in winter."),
         ("birth_date", '{"date_of_birth": "«1962-03-14»"}'),
