@@ -90,8 +90,7 @@ def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
             about = {
                 "id": outcome.example.id,
                 "data": data,
-                # The turn before may show what the prompt is, such as a date of birth, so the report's scrub needs it.
-                **{"previous": turn["content"] for turn in outcome.prompt[-2:-1] if turn["role"] == "assistant"},
+                **_previous_turn(outcome),
                 "prompt": outcome.prompt[-1]["content"],
                 "reference": reference,
             }
@@ -100,6 +99,12 @@ def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
             if other and each.evidence.theirs:
                 _add(side_of(row, other.name), key, each.outcomes[1][at], each.evidence.theirs.rows[at])
     return list(found.values())
+
+
+def _previous_turn(outcome: Outcome) -> dict[str, str]:
+    """The assistant's question may show what a prompt is, such as a date of birth, so the report's scrub needs it."""
+    has_one = len(outcome.prompt) > 1 and outcome.prompt[-2]["role"] == "assistant"
+    return {"previous": outcome.prompt[-2]["content"]} if has_one else {}
 
 
 def _add(row: dict[str, Any], key: str, outcome: Outcome, mark: Mark) -> None:
