@@ -1,7 +1,7 @@
 # python -m train recipe=distill_api data.path=YOUR_PROMPTS teacher.model=NAME teacher.url=URL
 # Distil a served model into Qwen3 1.7B; needs a GPU, and sends the prompts to the server
 model: qwen3_1_7b
-teacher: openai  # gpt-4.1-mini, with the key in OPENAI_API_KEY; dry_run=true estimates the tokens
+teacher: openai  # gpt-6-luna, with the key in OPENAI_API_KEY; dry_run=true estimates the tokens
 data:
   path: bundled:support_prompts.jsonl  # model-written
   test: 0.2

@@ -41,12 +41,12 @@ class AnswerCache:
         for row in self._rows():
             if row["id"] in wanted and row["id"] not in found:
                 asked_with, calls = row.pop("limit"), tuple(ToolCall(**call) for call in row.pop("tool_calls"))
-                if (answer := Prediction(**row, tool_calls=calls)).serves(limit, asked_with):
+                if (answer := Prediction(**row, tool_calls=calls)).serves(limit, asked_with) and not answer.is_empty:
                     found[answer.id] = answer
         return found
 
     def storing(self, predictions: Iterable[Prediction], limit: int) -> Iterator[Prediction]:
-        """Each is on disk before the next is asked for. A failure is kept only if it was billed."""
+        """Each is on disk before the next is asked for. An empty reply is not kept, nor a failure that was free."""
         waiting = iter(predictions)
         while (yield from self._into_one_file(waiting, limit)):
             pass
@@ -61,7 +61,7 @@ class AnswerCache:
             raise unwritable("cache_dir", self.folder, error) from None
         try:
             for prediction in predictions:
-                if not prediction.error or prediction.tokens is not None:
+                if not prediction.is_empty and (not prediction.error or prediction.tokens is not None):
                     file.write(json.dumps(asdict(prediction) | {"limit": limit}) + "\n")
                 yield prediction
                 if time.monotonic() > closing_time:

@@ -1,12 +1,22 @@
 """OpenAI Batch files: requests are written for the user to upload, and results are read back by custom_id."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from retort.completions import (
+    Malformed,
+    Refusal,
+    announce_changes,
+    is_openai,
+    most_reply_bytes,
+    read_completion,
+    request_body,
+)
 from retort.config import Config
 from retort.engine.sampling import GREEDY
 from retort.errors import InputError
@@ -35,38 +45,40 @@ class BatchModel(ServedModel):
     def generate(
         self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
     ) -> Iterator[Prediction]:
-        from retort.served import Endpoint, read_completion, request_body
-
         # A custom_id is the request's key, the model's, and the token limit.
         model = digest(self.identity())[:8]
         waiting = {f"{example.id}-{model}": example for example in examples}
-        failures: dict[str, set[tuple[int, Any]]] = {}
+        failures: dict[str, dict[Any, Refusal]] = {}
+        changes = self._usual_changes()
+
+        def body(request: str, changes: dict[str, Any]) -> dict[str, Any]:
+            sampling = (samplings or {}).get(waiting[request].id, GREEDY)
+            return request_body(self.source, waiting[request], max_new_tokens, sampling, changes)
+
         for line in self._results():
             request, _, limit = line["custom_id"].rpartition("-")
-            if request not in waiting:
+            if request not in waiting or not limit.isdecimal():
                 continue
-            response, is_same_limit = line.get("response") or {}, limit == str(max_new_tokens)
-            try:
-                answer = read_completion(waiting[request].id, response["body"])
-            except (ValueError, LookupError, TypeError, AttributeError):
-                # A batch that expired or hit a rate limit says nothing of the prompt.
-                if is_same_limit and isinstance(status := response.get("status_code"), int) and status != 429:
-                    failures.setdefault(request, set()).add((status, line.get("id")))
-                continue
-            if limit.isdecimal() and answer.serves(max_new_tokens, asked_with=int(limit)):
+            result = _result(waiting[request].id, line.get("response"), int(limit))
+            if isinstance(result, Prediction) and result.serves(max_new_tokens, asked_with=int(limit)):
                 del waiting[request]
-                yield replace(answer, share_of_time=0)
-        for request, tries in failures.items():
-            status = min(status for status, _ in tries)
-            if request in waiting and (400 <= status < 500 or len(tries) >= TRIES):
-                yield Prediction.failed(waiting.pop(request).id, f"HTTP {status}")
-        endpoint, chosen = Endpoint(self.source), samplings or {}
-        bodies = {
-            f"{request}-{max_new_tokens}": request_body(
-                endpoint, example, max_new_tokens, chosen.get(example.id, GREEDY)
-            )
-            for request, example in waiting.items()
-        }
+                yield replace(result, share_of_time=0)
+            elif isinstance(result, Refusal) and int(limit) == max_new_tokens:
+                failures.setdefault(request, {})[str(line.get("id"))] = result
+        for request in [request for request in failures if request in waiting]:
+            refusals = list(failures[request].values())
+            asked_for = [each.changes(body(request, {}), self.source) for each in refusals]
+            lasting = [each for each, change in zip(refusals, asked_for, strict=True) if not change]
+            # A refusal that names a field is worth one more try without it.
+            final = [each for each in lasting if 400 <= each.status < 500] or lasting[TRIES - 1 :]
+            if final := final or refusals[TRIES:]:
+                reason = final[0].reason(body(request, changes))
+                yield Prediction.failed(waiting.pop(request).id, reason)
+                continue
+            for change in asked_for:
+                announce_changes(self.source, change, changes)
+                changes |= change
+        bodies = {f"{request}-{max_new_tokens}": body(request, changes) for request in waiting}
         files = self._write_requests(bodies)
         if waiting:
             raise InputError(
@@ -75,13 +87,21 @@ class BatchModel(ServedModel):
                 "as .jsonl, and run the same command."
             )
 
+    def _usual_changes(self) -> dict[str, Any]:
+        """A refusal costs a whole upload here, and OpenAI's models refuse a temperature whenever they reason."""
+        source = self.source
+        reasons = source.request.get("reasoning_effort") != "none" and not re.match("(ft:)?gpt-[34]", str(source.model))
+        changes = {"temperature": None} if is_openai(source) and reasons and "temperature" not in source.request else {}
+        announce_changes(source, changes, {})
+        return changes
+
     def _results(self) -> Iterator[dict[str, Any]]:
         for path in sorted(set(self.folder.glob("*.jsonl")) - set(self._request_files())):
             with path.open("rb") as file:
                 for number, text in enumerate(file, 1):
                     try:
                         line = json.loads(text) if text.strip() else {"custom_id": ""}
-                    except ValueError:
+                    except (ValueError, RecursionError):
                         line = None
                     if not isinstance(line, dict) or not isinstance(line.get("custom_id"), str):
                         raise InputError(
@@ -105,6 +125,25 @@ class BatchModel(ServedModel):
             files.append(self.folder / REQUESTS.format(number))
             write_text(files[-1], "".join(lines))
         return files
+
+
+def _result(id: str, response: Any, limit: int) -> Prediction | Refusal | None:
+    """Returns None for a batch that expired or hit a rate limit, which says nothing of the prompt."""
+    if not isinstance(response, dict) or not isinstance(status := response.get("status_code", 200), int):
+        return None
+    if status != 200:
+        refusal = Refusal.of(status, response.get("body"))
+        if refusal.is_out_of_tokens:
+            return Prediction(id, "", stopped=False, tokens=limit)
+        return None if status == 429 else refusal
+    try:
+        reply = json.dumps(response.get("body"))
+        if len(reply) > most_reply_bytes(limit):
+            return Refusal(status, "the reply is too large")
+        answer = read_completion(id, reply)
+    except (Malformed, RecursionError):
+        return Refusal(status, "the reply is not a chat completion")
+    return Refusal(status, "the reply is empty") if answer.is_empty else answer
 
 
 def _filled(lines: Iterable[str]) -> Iterator[list[str]]:

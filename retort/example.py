@@ -1,6 +1,6 @@
 """The one shape that every row takes, whatever file it came from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -91,3 +91,12 @@ def strings(value: Any) -> Iterator[str]:
     elif isinstance(value, list | dict):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from strings(item)
+
+
+def with_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns nested lists and dicts with every text but the keys changed."""
+    if isinstance(value, dict):
+        return {key: with_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

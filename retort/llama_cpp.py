@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from retort.completions import chat_fields
 from retort.config import ModelSource
 from retort.encoding import TokenSequence
 from retort.engine.packing import Ids
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.served import Endpoint, ServedGenerator, chat_fields
+from retort.served import Endpoint, ServedGenerator
 
 SLOTS = 4
 PATIENCE_SECONDS = 900

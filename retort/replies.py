@@ -1,6 +1,8 @@
 """What a model replied, in one shape for local and served models: its text, its reasoning and its tool calls."""
 
 import json
+import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +14,8 @@ from retort.example import Example, Message
 from retort.phrases import is_refusal
 from retort.reasoning import split_reasoning
 from retort.rendering import CALL_PROBE, REASONING_KEYS, TemplateMismatch
+
+DEEPEST_ARGUMENTS = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class Prediction:
     def refuses(self) -> bool:
         return self.flagged_as_refusal or is_refusal(self.text)
 
+    @property
+    def is_empty(self) -> bool:
+        """It ended by itself with nothing said, as an overloaded server's reply can."""
+        return self.stopped and not self.text and not self.tool_calls
+
     def serves(self, limit: int, asked_with: int) -> bool:
         """One that ended by itself serves any token limit that it fits. One that was cut off serves only its own."""
         return asked_with == limit or (self.stopped and (self.tokens or asked_with) <= limit)
@@ -61,7 +70,17 @@ def _call(function: Any) -> ToolCall:
     if isinstance(arguments, str):  # as servers send them
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments or "{}")
-    return ToolCall(function["name"], arguments if isinstance(arguments, dict) else None)
+    return ToolCall(function["name"], arguments if isinstance(arguments, dict) and _is_sound(arguments) else None)
+
+
+def _is_sound(value: Any, depth: int = 0) -> bool:
+    """Python's parser takes NaN, half a surrogate pair and deep nesting, which a tool would refuse."""
+    if isinstance(value, dict | list):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth < DEEPEST_ARGUMENTS and all(_is_sound(item, depth + 1) for item in items)
+    if isinstance(value, str):
+        return not re.search("[\ud800-\udfff]", value)
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def with_calls(text: str, calls: Sequence[ToolCall]) -> str:

@@ -3,35 +3,48 @@
 import asyncio
 import json
 import os
+import random
 import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 
-from retort.config import LIMIT_KEYS, ModelSource
+from retort.completions import (
+    Malformed,
+    Refusal,
+    announce_changes,
+    is_openai,
+    most_reply_bytes,
+    read_completion,
+    request_body,
+)
+from retort.config import ModelSource
+from retort.console import say
 from retort.engine.sampling import GREEDY, Sampling
 from retort.errors import InputError, RunError, first_line
-from retort.example import Example, Message, with_call_ids
+from retort.example import Example
 from retort.generation import Samplings
-from retort.reasoning import split_reasoning
-from retort.replies import Prediction, calls_of
+from retort.replies import Prediction
 
-OPENAI_HOST = "api.openai.com"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 RETRIES = 5  # the client backs off between them, and honours Retry-After
 MALFORMED_RETRIES = 2
+QUOTA_SECONDS = 180  # with no answer to any request, before a rate limit ends the run
+QUOTA_PAUSE = 10
 GREETING = Example("", [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": ""}])
-GREETING_TOKENS = 16
+# A small context may refuse the second limit, and a model that reasons the first.
+GREETING_TOKENS = (16, 4096)
 
 
-class _Malformed(Exception):
-    pass
+class _Unreadable(openai.OpenAIError, Malformed):
+    """The client passes on its own kind of error without asking again."""
 
 
 @dataclass(frozen=True)
@@ -43,50 +56,41 @@ class Endpoint:
 
     @staticmethod
     def of(source: ModelSource) -> "Endpoint":
-        endpoint = Endpoint(source)
-        name = source.key_env or ("OPENAI_API_KEY" if endpoint.is_openai else None)
+        name = source.key_env or ("OPENAI_API_KEY" if is_openai(source) else None)
         if name and not os.environ.get(name, "").strip():
             raise InputError(f"{source.url} needs a key, and the environment variable {name} is not set.")
         if name and not re.fullmatch(r"[!-~]+", os.environ[name].strip()):
             raise InputError(f"The key in {name} has a space, a line break or an invisible character. Copy it again.")
-        return replace(endpoint, key=os.environ[name].strip()) if name else endpoint
+        return Endpoint(source, os.environ[name].strip() if name else None)
 
-    @property
-    def host(self) -> str:
-        return urlsplit(self.source.url or "").hostname or ""
-
-    @property
-    def is_openai(self) -> bool:
-        return self.host == OPENAI_HOST and str(self.source.url).startswith("https:")
-
-    def client(self) -> openai.AsyncOpenAI:
-        with _hiding_openai_variables(not self.is_openai):
+    def client(self, limit: int) -> openai.AsyncOpenAI:
+        """`limit` is on an answer's tokens, and so bounds the size of a reply."""
+        source = self.source
+        hooks: dict[str, list[Any]] = {"response": [partial(_read_within, most_reply_bytes(limit), source.timeout)]}
+        with _hiding_openai_variables(not is_openai(source)):
             return openai.AsyncOpenAI(
-                base_url=self.source.url,
+                base_url=source.url,
                 api_key=self.key or "none",
                 max_retries=RETRIES,
-                timeout=openai.Timeout(self.source.timeout, connect=min(self.source.timeout, 5)),
-                http_client=openai.DefaultAsyncHttpxClient(trust_env=self.host not in LOOPBACK),
+                timeout=openai.Timeout(source.timeout, connect=min(source.timeout, 5)),
+                http_client=openai.DefaultAsyncHttpxClient(
+                    trust_env=urlsplit(source.url or "").hostname not in LOOPBACK, event_hooks=hooks
+                ),
             )
 
-    def describe(self, error: BaseException) -> str:
-        body = getattr(error, "body", None)
-        said = body.get("message") if isinstance(body, dict) else None
-        text = (
-            f"HTTP {error.status_code}: {said or ''}" if isinstance(error, openai.APIStatusError) else first_line(error)
-        )
-        return (text.replace(self.key, "***") if self.key else text)[:300].rstrip(": .")
+    def describe(self, error: BaseException, example: Example = GREETING) -> str:
+        if isinstance(error, openai.APIStatusError):
+            return Refusal.of(error.status_code, error.body).reason({"messages": example.prompt}, self.key)
+        return first_line(error).lower().rstrip(".")
 
-    def failure(self, error: BaseException) -> InputError | RunError:
-        url, status = self.source.url, getattr(error, "status_code", 500)
-        if status in (401, 403):  # the body of these quotes part of the key
+    def failure(self, error: BaseException, example: Example = GREETING) -> InputError | RunError:
+        url, status, reason = self.source.url, getattr(error, "status_code", 500), self.describe(error, example)
+        if status in (401, 403):
             remedy = "Check the key" if self.key else "Name the variable that holds its key with key_env"
-            return InputError(f"{url} refused the request (HTTP {status}). {remedy}.")
+            return InputError(f"{url} refused the request ({reason}). {remedy}.")
         if status < 500 and status not in (408, 429):
-            return InputError(
-                f"{url} refused the request ({self.describe(error)}). Check the URL and the model's name."
-            )
-        return RunError(f"{url} is not answering ({self.describe(error)}). Run the same command once it is.")
+            return InputError(f"{url} refused the request ({reason}). Check the URL and the model's settings.")
+        return RunError(f"{url} is not answering ({reason}). Run the same command once it is.")
 
 
 class ServedGenerator:
@@ -94,10 +98,16 @@ class ServedGenerator:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self._changes: dict[str, Any] = {}  # to requests, as the server's refusals have asked
+        self._limited_since: float | None = None
+        self._was_limited = False
 
     def check(self) -> None:
-        for prediction in self.generate([GREETING], GREETING_TOKENS):
-            assert prediction.error is None  # a failed greeting has raised
+        async def greet() -> None:
+            async with self.endpoint.client(max(GREETING_TOKENS)) as client:
+                await self._greet(client, GREETING_TOKENS, GREEDY)
+
+        asyncio.run(greet())
 
     def generate(
         self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
@@ -105,15 +115,15 @@ class ServedGenerator:
         waiting = iter(examples)
         flying: set[asyncio.Task[Prediction]] = set()
         with asyncio.Runner() as runner:
-            client = self.endpoint.client()
+            client = self.endpoint.client(max_new_tokens)
             try:
                 while True:
                     # Topped up only here, so that a kill loses no more than `concurrency` answers.
                     for example in islice(waiting, self.endpoint.source.concurrency - len(flying)):
-                        body = request_body(
-                            self.endpoint, example, max_new_tokens, (samplings or {}).get(example.id, GREEDY)
+                        sampling = (samplings or {}).get(example.id, GREEDY)
+                        flying.add(
+                            runner.get_loop().create_task(self._answer(client, example, max_new_tokens, sampling))
                         )
-                        flying.add(runner.get_loop().create_task(self._answer(client, example, body)))
                     if not flying:
                         return
                     done, flying = runner.run(asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED))
@@ -121,41 +131,71 @@ class ServedGenerator:
             finally:
                 runner.run(_close(client, flying))
 
-    async def _answer(self, client: openai.AsyncOpenAI, example: Example, body: dict[str, Any]) -> Prediction:
+    async def _answer(self, client: openai.AsyncOpenAI, example: Example, limit: int, sampling: Sampling) -> Prediction:
         try:
-            return await self._ask(client, example, body)
-        except (openai.APIError, _Malformed) as error:
-            if example is GREETING or getattr(error, "status_code", None) in (401, 404, 429):
-                raise self.endpoint.failure(error) from None
-            await self._answer(
-                client.with_options(max_retries=1), GREETING, request_body(self.endpoint, GREETING, GREETING_TOKENS)
-            )
-            status = getattr(error, "status_code", None)  # its message might quote the row
-            return Prediction.failed(example.id, f"HTTP {status}" if status else self.endpoint.describe(error).lower())
+            return await self._ask(client, example, limit, sampling)
+        except (openai.APIError, Malformed) as error:
+            if getattr(error, "status_code", None) in (401, 404, 429):
+                raise self.endpoint.failure(error, example) from None
+            # With the same settings, so that one which the server refuses ends the run.
+            await self._greet(client.with_options(max_retries=1), [limit], sampling)
+            return Prediction.failed(example.id, self.endpoint.describe(error, example))
 
-    async def _ask(self, client: openai.AsyncOpenAI, example: Example, body: dict[str, Any]) -> Prediction:
-        for _ in range(MALFORMED_RETRIES + 1):
-            started = time.perf_counter()
-            reply = await client.post("/chat/completions", body=body, cast_to=str)
+    async def _greet(self, client: openai.AsyncOpenAI, limits: Sequence[int], sampling: Sampling) -> None:
+        for limit in limits:
             try:
-                return replace(read_completion(example.id, json.loads(reply)), seconds=time.perf_counter() - started)
-            except (ValueError, LookupError, TypeError, AttributeError):
-                continue
-        raise _Malformed("the reply is not a chat completion")
+                await self._ask(client, GREETING, limit, sampling)
+                return
+            except (openai.APIError, Malformed) as error:
+                if limit == limits[-1] or getattr(error, "status_code", None) not in (400, 422):
+                    raise self.endpoint.failure(error) from None
+
+    async def _ask(self, client: openai.AsyncOpenAI, example: Example, limit: int, sampling: Sampling) -> Prediction:
+        """A change to the request is kept for later ones only once it has brought an answer."""
+        source, changes, malformed = self.endpoint.source, dict(self._changes), 0
+        while True:
+            body, started = request_body(source, example, limit, sampling, changes), time.perf_counter()
+            try:
+                answer = read_completion(example.id, await client.post("/chat/completions", body=body, cast_to=str))
+            except Malformed:
+                if (malformed := malformed + 1) > MALFORMED_RETRIES:
+                    raise
+            except openai.RateLimitError as error:
+                await self._wait_for_quota(error)
+            except openai.APIStatusError as error:
+                refusal = Refusal.of(error.status_code, error.body)
+                if refusal.is_out_of_tokens:
+                    return Prediction(example.id, "", stopped=False, tokens=limit)
+                if not (asked_for := refusal.changes(body, source)):
+                    raise
+                changes |= asked_for
+            else:
+                announce_changes(source, changes, self._changes)
+                self._changes, self._limited_since = self._changes | changes, None
+                return replace(answer, seconds=time.perf_counter() - started)
+
+    async def _wait_for_quota(self, error: openai.RateLimitError) -> None:
+        self._limited_since = self._limited_since or time.monotonic()
+        if error.code == "insufficient_quota" or time.monotonic() - self._limited_since > QUOTA_SECONDS:
+            raise error
+        if not self._was_limited:
+            say("server", f"{self.endpoint.source.url} is limiting the rate of requests. Waiting for it.", "yellow")
+        self._was_limited = True
+        await asyncio.sleep(QUOTA_PAUSE * random.uniform(0.5, 1))
 
 
 def only_model(endpoint: Endpoint) -> str:
     """The name of the one model that a server offers."""
 
     async def names() -> list[str]:
-        async with endpoint.client() as client:
-            return [model["id"] for model in json.loads(await client.get("/models", cast_to=str))["data"]]
+        async with endpoint.client(max(GREETING_TOKENS)) as client:
+            return [str(model["id"]) for model in json.loads(await client.get("/models", cast_to=str))["data"]]
 
     try:
         served = asyncio.run(names())
     except openai.APIError as error:
         raise endpoint.failure(error) from None
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError, Malformed):
         served = []
     if len(served) != 1:
         offered = f" It offers: {', '.join(served[:20])}." if served else ""
@@ -163,50 +203,18 @@ def only_model(endpoint: Endpoint) -> str:
     return served[0]
 
 
-def request_body(endpoint: Endpoint, example: Example, limit: int, sampling: Sampling = GREEDY) -> dict[str, Any]:
-    # OpenAI's newer models take only the new name of the limit, and many other servers only the old one.
-    limit_key = "max_completion_tokens" if endpoint.is_openai else "max_tokens"
-    body = {
-        "model": endpoint.source.model,
-        **chat_fields(example),
-        limit_key: limit,
-        "temperature": sampling.temperature,
-    }
-    body |= {"top_p": sampling.top_p, "seed": sampling.seed} if sampling.temperature else {}
-    request = endpoint.source.request_fields
-    renamed = {key: limit for key in LIMIT_KEYS if request.get(key)}
-    body |= request | ({limit_key: None} | renamed if renamed else {})
-    return {key: value for key, value in body.items() if value is not None}
-
-
-def chat_fields(example: Example) -> dict[str, Any]:
-    """The prompt in OpenAI's form, where each call has an id that its result repeats."""
-    messages: list[Message] = []
-    for given in with_call_ids(example.prompt):
-        message: Message = {key: given[key] for key in ("role", "content", "name") if key in given}
-        for call in given.get("tool_calls", ()):
-            function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-            message.setdefault("tool_calls", []).append({"id": call["id"], "type": "function", "function": function})
-        if given["role"] == "tool":
-            message["tool_call_id"] = given["tool_call_id"]
-        messages.append(message)
-    return {"messages": messages} | ({"tools": example.tools} if example.tools else {})
-
-
-def read_completion(id: str, reply: dict[str, Any]) -> Prediction:
-    choice, usage = reply["choices"][0], reply.get("usage") or {}
-    message, ending = choice["message"], choice["finish_reason"]
-    if ending not in ("stop", "tool_calls", "length", "content_filter", "eos", "eos_token", "stop_sequence"):
-        raise ValueError(ending)
-    tokens, prompt_tokens = (usage.get(key) and int(usage[key]) for key in ("completion_tokens", "prompt_tokens"))
-    if ending == "content_filter":  # billed all the same
-        return replace(
-            Prediction.failed(id, "the server's content filter"), tokens=tokens or 0, prompt_tokens=prompt_tokens
-        )
-    inline, text = split_reasoning((message.get("content") or message.get("refusal") or "").encode().decode())
-    reasoning = (message.get("reasoning_content") or message.get("reasoning") or inline).strip()
-    answer = Prediction(id, text, ending != "length", tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
-    return replace(answer, flagged_as_refusal=bool(message.get("refusal")))
+async def _read_within(most_bytes: int, seconds: float, response: Any) -> None:
+    """Reads a reply's body before the client does, which would take one of any size and for any time."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(seconds):
+            async for chunk in response.aiter_bytes():
+                body += chunk
+                if len(body) > most_bytes:
+                    raise _Unreadable("the reply is too large")
+    except TimeoutError:
+        raise _Unreadable("the reply didn't end in time") from None
+    response._content = bytes(body)  # where the response keeps what it has read
 
 
 async def _close(client: openai.AsyncOpenAI, flying: set[asyncio.Task[Prediction]]) -> None:

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 # Patched by name, so that tests which use no server run without the OpenAI client.
-FEWER_RETRIES = ("retort.served.RETRIES", 1)
+FEWER_RETRIES = {"target": "retort.served", "RETRIES": 1, "QUOTA_SECONDS": 0.5, "QUOTA_PAUSE": 0.02}
 
 
 def completion(text, finish="stop", **message):
@@ -57,7 +57,7 @@ class Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving(reply, models=("served",), greets=True):
-    with Server(("127.0.0.1", 0), Handler) as server, mock.patch(*FEWER_RETRIES):
+    with Server(("127.0.0.1", 0), Handler) as server, mock.patch.multiple(**FEWER_RETRIES):
         server.reply, server.models, server.greets, server.requests, server.headers = reply, models, greets, [], []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -71,6 +71,6 @@ def error(status, message="failed", **headers):
 
 @contextmanager
 def dead_url():
-    with Server(("127.0.0.1", 0), Handler, bind_and_activate=False) as server, mock.patch(*FEWER_RETRIES):
+    with Server(("127.0.0.1", 0), Handler, bind_and_activate=False) as server, mock.patch.multiple(**FEWER_RETRIES):
         server.server_bind()  # the port is ours, and nothing listens on it
         yield f"http://127.0.0.1:{server.server_port}/v1"

@@ -1,2 +1,2 @@
-model: gpt-4.1-mini
+model: gpt-6-luna
 url: https://api.openai.com/v1

@@ -3,13 +3,13 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from retort.config import Config
-from retort.example import Example
+from retort.example import Example, with_strings
 from retort.generation import Generator, Samplings
 from retort.privacy.findings import Finding, before, without_overlaps
 from retort.privacy.labels import PERSON_COLUMN, answer_to
@@ -70,7 +70,7 @@ def shareable(value: Any, scrubber: Scrubber, columns: Mapping[str, str] | None 
         return value
     columns = columns or {}
     written = dict.fromkeys(columns, "")
-    _with_strings(value, lambda text: written.setdefault(text, ""))
+    with_strings(value, lambda text: written.setdefault(text, ""))
     scrubber.expect(written)
     texts = scrubber.scan(("user", text) for text in written)
     texts[1:] = [
@@ -79,7 +79,7 @@ def shareable(value: Any, scrubber: Scrubber, columns: Mapping[str, str] | None 
     texts = [_in_column(text, columns[text.written], scrubber) if text.written in columns else text for text in texts]
     if not (values := credible_values(texts)):
         return value
-    return _with_strings(value, dict(zip(written, scrubber.rewrite(texts, values).texts, strict=True)).__getitem__)
+    return with_strings(value, dict(zip(written, scrubber.rewrite(texts, values).texts, strict=True)).__getitem__)
 
 
 def _in_column(text: Scanned, column: str, scrubber: Scrubber) -> Scanned:
@@ -126,11 +126,3 @@ def _inside_json(original: str, is_number: bool) -> str:
 
 def _system_of(example: Example) -> str:
     return str(example.messages[0]["content"]) if example.messages[0]["role"] == "system" else ""
-
-
-def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
