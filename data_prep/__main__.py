@@ -5,7 +5,6 @@ from retort.cli import run_command
 from retort.config import Config
 from retort.console import say
 from retort.errors import Exit
-from retort.files import is_whole
 
 
 def _job(config: Config) -> Exit:
@@ -20,14 +19,14 @@ def _job(config: Config) -> Exit:
     base = BaseModel.to_train(config.model)
     distillation = Distillation.of(config, base, Device.choose())
     folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
-    data = prepare(config, base, folder.data)
+    data = prepare(config, base, folder)
     show_examples(data.train, base.encoder)
     if config.dry_run:
         say("dry run", f"Nothing was written. The data would go to {folder.data}")
         return Exit.DONE
-    if not is_whole(folder.data):
+    if not folder.is_sound(folder.data):
         with folder.open(config):
-            data.store(folder.data)
+            folder.store(folder.data, data.write)
             folder.record_status("prepared", Exit.DONE)
     say("run", f"The data is in {folder.data}. With the same settings, python -m train goes on from here.")
     return Exit.DONE

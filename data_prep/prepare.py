@@ -1,7 +1,6 @@
 """The prepare stage: read → clean → scrub → dedupe → split."""
 
 from collections import Counter
-from pathlib import Path
 
 from data_prep.assign import assign
 from data_prep.intake import Intake
@@ -12,13 +11,13 @@ from data_prep.spool import Selection
 from retort.base_model import BaseModel
 from retort.config import Config, DataConfig
 from retort.errors import InputError
-from retort.files import is_whole
+from retort.run_folder import RunFolder
 
 
-def prepare(config: Config, base: BaseModel, folder: Path) -> Prepared:
-    """The data stored in `folder` if there is any, else the data prepared anew. Nothing is written."""
-    if is_whole(folder):
-        prepared = Prepared.load(folder, base.encoder)
+def prepare(config: Config, base: BaseModel, folder: RunFolder) -> Prepared:
+    """The data stored in `folder` if it is sound, else the data prepared anew. Nothing is written."""
+    if folder.is_sound(folder.data):
+        prepared = Prepared.load(folder.data, base.encoder)
     else:
         prepared = prepare_anew(
             config.data, base, config.seed, needs_answers=not config.teacher.is_set, device=config.device

@@ -12,7 +12,7 @@ from data_prep.parallel import parallel_map
 from data_prep.spool import Selection, Spool
 from retort.encoding import Encoded, Encoder
 from retort.example import Example
-from retort.files import is_whole, read_json, read_jsonl, whole, write_json, write_jsonl
+from retort.files import read_json, read_jsonl, write_json, write_jsonl
 
 PARTS = ("train", "validation", "test")
 
@@ -28,6 +28,10 @@ class Rejection:
     def of(example: Example, reason: str, matches: str | None = None) -> "Rejection":
         file, _, line = example.id.rpartition(":")
         return Rejection(file, int(line), reason, matches)
+
+    @property
+    def id(self) -> str:
+        return f"{self.file}:{self.line}"
 
     def as_row(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -82,15 +86,12 @@ class Prepared:
     def parts(self) -> dict[str, Part]:
         return {name: getattr(self, name) for name in PARTS}
 
-    def store(self, folder: Path) -> None:
-        if is_whole(folder):
-            return
-        with whole(folder) as partial:
-            for name, part in self.parts.items():
-                write_jsonl(partial / f"{name}.jsonl", (example.as_row() for example in part.examples))
-            write_jsonl(partial / "rejected.jsonl", map(Rejection.as_row, self.rejected))
-            write_jsonl(partial / "scrubbed.jsonl", self.scrubbed)
-            write_json(partial / "report.json", self.report)
+    def write(self, folder: Path) -> None:
+        for name, part in self.parts.items():
+            write_jsonl(folder / f"{name}.jsonl", (example.as_row() for example in part.examples))
+        write_jsonl(folder / "rejected.jsonl", map(Rejection.as_row, self.rejected))
+        write_jsonl(folder / "scrubbed.jsonl", self.scrubbed)
+        write_json(folder / "report.json", self.report)
 
     @staticmethod
     def load(folder: Path, encoder: Encoder) -> "Prepared":

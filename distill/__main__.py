@@ -5,7 +5,6 @@ from retort.cli import run_command
 from retort.config import Config
 from retort.console import say
 from retort.errors import Exit, InputError
-from retort.files import is_whole
 
 KEYS = """\
 Common keys (docs/distillation.md has them all):
@@ -31,14 +30,14 @@ def _job(config: Config) -> Exit:
     distillation = Distillation.of(config, base, Device.choose(config.device, config.model.precision))
     assert distillation
     folder = RunFolder.locate(config, base, distillation.identity)
-    data = prepare(config, base, folder.data)
+    data = prepare(config, base, folder)
     distillation.show_plan(data)
     if config.dry_run:
         say("dry run", f"Nothing was written. The answers would go to {folder.teacher}")
         return Exit.DONE
-    if not is_whole(folder.teacher):
+    if distillation.has_work(folder):
         with folder.open(config), explaining_exhaustion():
-            data.store(folder.data)
+            folder.store(folder.data, data.write)
             distillation.taught(data, folder)
             folder.record_status("answered", Exit.DONE)
     say("run", f"The answers are in {folder.teacher}. With the same settings, python -m train goes on from here.")

@@ -46,10 +46,20 @@ def ask(generator: Generator, teacher: CachedModel, questions: Sequence[Question
     return [[found[at, sample] for sample in range(len(q.samplings))] for at, q in enumerate(questions)]
 
 
+def uncached(teacher: CachedModel, questions: Sequence[Question]) -> int:
+    """Returns how many answers would have to be asked for."""
+    requests = _requests(teacher, questions)
+    return len(requests) - len(teacher.cache.find(requests, teacher.limit or 0))
+
+
+def _requests(teacher: CachedModel, questions: Sequence[Question]) -> dict[str, Example]:
+    return {request_key(asked := teacher.as_asked(q.example), s): asked for q in questions for s in q.samplings}
+
+
 def show_estimate(teacher: CachedModel, questions: Sequence[Question], student: Encoder) -> None:
     """Counted with the student's tokenizer where the teacher's is not at hand."""
     limit, encoder, budget = teacher.limit or 0, teacher.model.encoder or student, teacher.budget
-    requests = {request_key(asked := teacher.as_asked(q.example), s): asked for q in questions for s in q.samplings}
+    requests = _requests(teacher, questions)
     cached = teacher.cache.find(requests, limit)
     missing = [example for key, example in requests.items() if key not in cached]
     say("teacher", f"{teacher.model.name}: {len(requests):,} answers, of which {len(cached):,} are cached")

@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import multimode
+from statistics import mode, multimode
 
 from distill.vetting import Lesson
 from eval.gates import NamedGate, about, name_gate
 from eval.marking import Task, mark
 from eval.measure import blank_outcome, measure
 from eval.metrics import Outcome
+from eval.metrics.json_values import parsed
 from eval.plan import Planner, refuse_unfit_rows
 from eval.rows import Rows
 from retort.config import Config, TeacherConfig
 from retort.errors import InputError, RunError
 from retort.example import Example
+from retort.final_answer import final_answer, normalized
 from retort.models import LocalModel
 from retort.replies import with_calls
 
@@ -79,24 +81,28 @@ def choose(ranked: Sequence[tuple[Lesson, float]], config: TeacherConfig) -> lis
 
 
 def _majority(lessons: Sequence[Lesson], pattern: re.Pattern[str] | None) -> Iterator[Lesson]:
-    """The first of the commonest answer, if it has two votes or more and no equal."""
+    """One with the commonest final answer, if that has two votes or more and no equal. Its wording is the commonest."""
+
+    def text(lesson: Lesson) -> str:
+        return with_calls(lesson.answer.text, lesson.answer.tool_calls)
 
     def vote(lesson: Lesson) -> str | None:
-        text = with_calls(lesson.answer.text, lesson.answer.tool_calls)
         if pattern:
-            matches = [match[1] if pattern.groups else match[0] for match in pattern.finditer(text)]
-            text = (matches and matches[-1]) or ""
-        return " ".join(text.casefold().split()).removesuffix(".") or None
+            return final_answer(text(lesson), pattern)
+        is_prose = not lesson.answer.tool_calls and not isinstance(parsed(text(lesson)), dict | list)
+        return (is_prose and final_answer(text(lesson))) or normalized(text(lesson))
 
     votes = list(map(vote, lessons))
     winners = multimode(filter(None, votes))
     if len(winners) == 1 and votes.count(winners[0]) > 1:
-        yield lessons[votes.index(winners[0])]
+        agreeing = [lesson for lesson, each in zip(lessons, votes, strict=True) if each == winners[0]]
+        wordings = [normalized(text(lesson)) for lesson in agreeing]
+        yield agreeing[wordings.index(mode(wordings))]
 
 
 def _refuse_as_filter(named: NamedGate) -> None:
     gate = named.gate
     if gate.vs or gate.by or gate.data or gate.percentile or gate.labels:
         raise InputError("a filter judges one answer at a time, so it takes only a metric, its options, min and max.")
-    if named.metric.needs == "recall":
-        raise InputError("recall measures a trained model, not an answer.")
+    if named.metric.needs == "memorized" or named.metric.aggregate:
+        raise InputError(f"{gate.metric} measures a model over many rows, not one answer.")

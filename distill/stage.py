@@ -1,17 +1,20 @@
 """The teacher stage: from the prepared prompts to the rows that the student learns and is tested on."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
-from statistics import mode
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 from data_prep.prepared import PARTS, Prepared, Rejection
-from distill.asking import Question, ask, show_estimate
+from distill.asking import Question, ask, show_estimate, uncached
+from distill.rejections import causes, main_reason, may_pass, servers_reason, too_many_faults
 from distill.selection import Filters, choose
 from distill.vetting import Lesson, Vetter
 from eval.gates import BASE
+from eval.results import Results
+from eval.verdicts import TOLERATED_SHARE
 from retort.base_model import BaseModel
 from retort.batch_files import BatchModel
 from retort.cached_model import CachedModel
@@ -20,8 +23,8 @@ from retort.console import counted, say
 from retort.device import Device
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.files import is_whole, whole, write_json, write_jsonl
-from retort.models import LocalModel
+from retort.files import read_jsonl, write_json, write_jsonl
+from retort.models import LocalModel, ServedModel
 from retort.reasoning import THINK
 from retort.rendering import TemplateMismatch
 from retort.replies import Prediction
@@ -30,11 +33,8 @@ from retort.teacher import find_teacher, teacher_identity
 
 ENOUGH_TRUE_ANSWERS = 30  # among the test rows, to score on those alone
 ENOUGH_TO_TELL = 30  # answers, to stop before paying for the rest
-REMEDIES = {
-    "cut_off": "Raise teacher.max_new_tokens, or",
-    "too_long": "Raise data.max_length, or",
-    "no_answer": "The server's log or the batch's error file says why; teacher.request changes what is sent. Or",
-}
+REJECTED = "teacher-rejected.jsonl"  # of a stage that stopped, and so has no folder
+LossCheck = Callable[[Sequence[Rejection], int, str], None]  # of those rejected among so many prompts of some kind
 
 
 @dataclass
@@ -62,7 +62,12 @@ class Distillation:
     def of(config: Config, student: BaseModel, device: Device) -> "Distillation | None":
         if not (teacher := find_teacher(config, device)):
             return None
-        return Distillation(config, student, teacher, Filters(config, LocalModel(BASE, student, device)))
+        return Distillation(
+            config,
+            student,
+            teacher,
+            Filters(config, LocalModel(BASE, student, device, nf4=config.method.name == "qlora")),
+        )
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -73,22 +78,79 @@ class Distillation:
         return teacher_identity(self.teacher, self.config) | {"teacher.filters": filters}
 
     def show_plan(self, data: Prepared) -> None:
-        questions = [question for part in self._questions(data).values() for question in part.questions]
-        show_estimate(self.teacher, questions, self.student.encoder)
+        show_estimate(self.teacher, _all_questions(self._questions(data)), self.student.encoder)
+
+    def has_work(self, folder: RunFolder) -> bool:
+        return not folder.is_sound(folder.teacher) or bool(self._worth_asking_again(folder))
 
     def taught(self, data: Prepared, folder: RunFolder) -> Prepared:
-        """Asks the teacher unless its answers are already in the folder. Its report is that of the teacher stage."""
-        if not is_whole(folder.teacher):
-            parts, report = self._answer(data)
-            with whole(folder.teacher) as partial:
-                for name, part in parts.items():
-                    write_jsonl(partial / f"{name}.jsonl", (row.as_row() for row in part.rows))
-                rejected = sorted((r for part in parts.values() for r in part.rejected), key=lambda r: (r.file, r.line))
-                write_jsonl(partial / "rejected.jsonl", map(Rejection.as_row, rejected))
-                write_json(partial / "report.json", report)
+        """Asks the teacher what the folder has no answer to. Its report is that of the teacher stage."""
+        is_lost = folder.has_begun_training and not folder.is_sound(folder.teacher)
+        if is_lost and uncached(self.teacher, _all_questions(self._questions(data))):
+            raise folder.unrepairable(folder.teacher)  # new answers would cost money, and not be those that it learned
+        folder.store(folder.teacher, lambda destination: _write(*self._first_answers(data, folder), destination))
+        self._ask_again(data, folder)
+        (folder.path / REJECTED).unlink(missing_ok=True)
         taught = Prepared.load(folder.teacher, self.student.encoder)
-        _show(taught.report)
+        _show(taught)
         return taught
+
+    def _first_answers(self, data: Prepared, folder: RunFolder) -> tuple[dict[str, Answered], dict[str, Any]]:
+        parts, are_true = self._questions(data), bool(_true_test_rows(data))
+        train, test = parts["train"], parts["test"]
+
+        def refuse_losses(rejected: Sequence[Rejection], asked: int, what: str) -> None:
+            if problem := too_many_faults(rejected, asked, what, self.config.teacher.max_lost):
+                stop(rejected, problem)
+
+        def stop(rejected: Sequence[Rejection], problem: str) -> NoReturn:
+            write_jsonl(folder.path / REJECTED, map(Rejection.as_row, rejected))
+            raise RunError(f"{problem} {folder.path / REJECTED} has each reason. The answers that it gave are cached.")
+
+        self._answer(data, parts, refuse_losses)
+        refuse_losses(train.rejected, len(train.questions), "training prompts")
+        if not train.rows or not test.rows:
+            rejected = train.rejected + test.rejected
+            stop(rejected, f"The teacher left no answer to train or to test on: {counted(causes(rejected))}.")
+        return parts, self._report(parts, are_true)
+
+    def _ask_again(self, data: Prepared, folder: RunFolder) -> None:
+        """A server that failed on some prompts may have recovered. If it can't be reached, the run goes on as it is."""
+        if not (lost := self._worth_asking_again(folder)):
+            return
+        parts, stored = self._questions(data), Prepared.load(folder.teacher, self.student.encoder)
+        for part in parts.values():
+            part.rows, part.questions = [], [question for question in part.questions if question.example.id in lost]
+        say("teacher", f"Asking again for {len(lost):,} prompts that the server had failed on")
+        try:
+            self._answer(data, parts, lambda *_: None)
+        except (InputError, RunError) as error:
+            say("teacher", f"They stay without an answer. {error}", "yellow")
+            return
+        added = self._report(parts, stored.report["test_answers"] == "true")
+        for name, part in parts.items():
+            order = {example.id: at for at, example in enumerate(data.parts[name].examples)}
+            part.rows = sorted([*stored.parts[name].examples, *part.rows], key=lambda row: order.get(row.id, 0))
+        parts["train"].rejected += [rejection for rejection in stored.rejected if rejection.id not in lost]
+        report = self._report(parts, stored.report["test_answers"] == "true")
+        report |= {key: stored.report[key] for key in ("prompts", "answers")}
+        report |= {
+            key: stored.report[key] + (added[key] or 0) for key in ("refusals", "cost") if stored.report.get(key)
+        }
+        report["tokens"] = {key: count + stored.report["tokens"][key] for key, count in added["tokens"].items()}
+        folder.rewrite(folder.teacher, partial(_write, parts, report))
+
+    def _worth_asking_again(self, folder: RunFolder) -> set[str]:
+        """Once training has begun its rows must stay, and once it has passed so must the test rows."""
+        if not isinstance(self.teacher.model, ServedModel) or isinstance(self.teacher.model, BatchModel):
+            return set()
+        rejected = (Rejection(**row) for row in read_jsonl(folder.teacher / "rejected.jsonl"))
+        lost = {rejection.id for rejection in rejected if may_pass(rejection.reason)}
+        if not lost or not folder.has_begun_training:
+            return lost
+        if (judged := Results.stored(folder.eval)) and judged.verdict == "pass":
+            return set()
+        return lost & {row["id"] for row in read_jsonl(folder.data / "test.jsonl")}
 
     def _questions(self, data: Prepared) -> dict[str, Answered]:
         wanted, parts = self.config.teacher, {name: Answered() for name in PARTS}
@@ -101,8 +163,8 @@ class Distillation:
         parts["test"].questions = list(map(Question, _true_test_rows(data) or data.test.examples))
         return parts
 
-    def _answer(self, data: Prepared) -> tuple[dict[str, Answered], dict[str, Any]]:
-        parts, teacher = self._questions(data), self.teacher
+    def _answer(self, data: Prepared, parts: dict[str, Answered], refuse_losses: LossCheck) -> None:
+        teacher = self.teacher
         for part in parts.values():
             self._refuse_unaskable(part)
         self._refuse_untrainable_reasoning(data.train.examples[0])
@@ -112,21 +174,17 @@ class Distillation:
 
         # The test rows go first and alone: they time the teacher, and show a wrong setting before much is spent.
         rounds = [[test, validation, train]] if isinstance(teacher.model, BatchModel) else [[test], [validation, train]]
-        everything = [question.example for part in parts.values() for question in part.questions]
+        everything = [question.example for question in _all_questions(parts)]
         with teacher.load(everything, 0, self.config) as generator:
             for asked in rounds:
                 answers = iter(ask(generator, teacher, [question for part in asked for question in part.questions]))
                 for part in asked:
                     part.answers = [next(answers) for _ in part.questions]
                 if asked[0] is test:
-                    self._take_references(test, vetter, are_true=bool(_true_test_rows(data)))
+                    self._take_references(test, vetter, bool(_true_test_rows(data)), refuse_losses)
         self._take_lessons(train, vetter)
         self._take_lessons(validation, vetter)
-        vetter.contacts.refuse_doubtful(len(everything))
-        self._refuse_losses(train.rejected, len(train.questions), "training prompts")
-        if not train.rows or not test.rows:
-            raise RunError("The teacher left no usable answer to train or to test on.")
-        return parts, self._report(parts, are_true=bool(_true_test_rows(data)))
+        vetter.contacts.refuse_doubtful(sum(map(len, data.parts.values())))
 
     def _refuse_unaskable(self, part: Answered) -> None:
         """The prompts were screened for the student's template, and the teacher's may differ."""
@@ -152,7 +210,7 @@ class Distillation:
                 remedy = str(error).replace("data.reasoning", "teacher.reasoning")
                 raise InputError(f"teacher.reasoning=keep: for the student, {remedy}") from error
 
-    def _take_references(self, test: Answered, vetter: Vetter, are_true: bool) -> None:
+    def _take_references(self, test: Answered, vetter: Vetter, are_true: bool, refuse_losses: LossCheck) -> None:
         answered = Answered()
         vetter.expect(chain(*test.answers))
         for question, (answer,) in zip(test.questions, test.answers, strict=True):
@@ -161,12 +219,15 @@ class Distillation:
             else:
                 answered.rows.append(vetted.row)
         if len(test.questions) >= ENOUGH_TO_TELL:
-            self._refuse_losses(answered.rejected, len(test.questions), "test prompts")
+            refuse_losses(answered.rejected, len(test.questions), "test prompts")
         if not are_true:
             test.rows, test.rejected = answered.rows, test.rejected + answered.rejected
+            if len(test.rejected) > TOLERATED_SHARE * len(test.questions) and len(test.questions) >= ENOUGH_TO_TELL:
+                note = f"{len(test.rejected):,} test prompts have no reference ({counted(causes(test.rejected))})."
+                say("teacher", f"{note} They count as unscored, and over 5% rules out a pass.", "yellow")
             return
         test.rows = [question.example for question in test.questions]
-        if reasons := Counter(rejection.reason for rejection in answered.rejected):
+        if reasons := causes(answered.rejected):
             note = f"On the test rows: {counted(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
             say("teacher", note, "yellow")
 
@@ -191,18 +252,7 @@ class Distillation:
             part.rows += [lesson.row for lesson in chosen]
             part.refusals += sum(lesson.answer.refuses for lesson in chosen)
             if not chosen:
-                part.reject(question.example, "no_majority" if ranked else mode(why))
-
-    def _refuse_losses(self, rejected: Sequence[Rejection], asked: int, what: str) -> None:
-        if len(rejected) <= self.config.teacher.max_lost * asked:
-            return
-        reasons = Counter(rejection.reason for rejection in rejected)
-        usual = reasons.most_common(1)[0][0].partition(":")[0]
-        raise RunError(
-            f"The teacher gave no usable answer to {len(rejected):,} of {asked:,} {what}: {counted(reasons)}. "
-            f"The first is {rejected[0].file}:{rejected[0].line}. {REMEDIES.get(usual, 'If that is as it should be,')} "
-            "raise teacher.max_lost. The answers that it did give are cached."
-        )
+                part.reject(question.example, "no_majority" if ranked else main_reason(why))
 
     def _report(self, parts: dict[str, Answered], are_true: bool) -> dict[str, Any]:
         answers = [answer for part in parts.values() for samples in part.answers for answer in samples]
@@ -213,7 +263,7 @@ class Distillation:
             "prompts": sum(len(part.questions) for part in parts.values()),
             "answers": len(answers),
             "rows": {name: len(part.rows) for name, part in parts.items()},
-            "rejected": dict(Counter(r.reason for part in parts.values() for r in part.rejected).most_common()),
+            "rejected": causes([rejection for part in parts.values() for rejection in part.rejected]),
             "refusals": parts["train"].refusals,
             "test_answers": "true" if are_true else "teacher",
             "tokens": {
@@ -224,17 +274,35 @@ class Distillation:
         }
 
 
+def _all_questions(parts: dict[str, Answered]) -> list[Question]:
+    return [question for part in parts.values() for question in part.questions]
+
+
+def _write(parts: dict[str, Answered], report: dict[str, Any], folder: Path) -> None:
+    for name, part in parts.items():
+        write_jsonl(folder / f"{name}.jsonl", (row.as_row() for row in part.rows))
+    rejected = sorted((r for part in parts.values() for r in part.rejected), key=lambda r: (r.file, r.line))
+    write_jsonl(folder / "rejected.jsonl", map(Rejection.as_row, rejected))
+    write_json(folder / "report.json", report)
+
+
 def _true_test_rows(data: Prepared) -> list[Example]:
     """Empty if too few have an answer to score on. Mixing them with the teacher's would measure neither thing."""
     answered = [example for example in data.test.examples if example.has_answer]
     return answered if len(answered) >= min(ENOUGH_TRUE_ANSWERS, len(data.test)) else []
 
 
-def _show(report: dict[str, Any]) -> None:
+def _show(taught: Prepared) -> None:
+    report = taught.report
     rows, cost = report["rows"], "" if report["cost"] is None else f", at a cost of {report['cost']:,.2f}"
     say("teacher", f"{report['answers']:,} answers{cost}; the student learns {rows['train']:,} rows")
     if report["rejected"]:
         say("", f"prompts set aside: {counted(report['rejected'])}")
+    if said := servers_reason(taught.rejected):
+        say("", said)
+    if lost := sum(may_pass(rejection.reason) for rejection in taught.rejected):
+        note = "Until training begins, the same command asks for them again. After that, one with a new out does."
+        say("", f"The teacher failed on {lost:,} prompts. {note}", "yellow")
     if report.get("refusals"):
         say(
             "",

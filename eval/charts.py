@@ -1,13 +1,13 @@
 """The geometry of the report's charts. The template draws them as SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from eval.results import Figure
+from retort.history import History
 
 WIDTH, HEIGHT = 880, 240
 CURVE_POINTS = 400
@@ -49,7 +49,8 @@ class LossChart:
     y_ticks: list[tuple[float, str]]
 
     @staticmethod
-    def of(history: Sequence[Mapping[str, Any]]) -> "LossChart":
+    def of(run: History) -> "LossChart":
+        history, best = run.rows, run.best
         steps = np.array([(row["step"], row["loss"]) for row in history if row["loss"] is not None])
         train = [tuple(part.mean(0)) for part in np.array_split(steps, min(CURVE_POINTS, len(steps)))]
         measured = [(row["step"], row["validation_loss"]) for row in history if row.get("validation_loss") is not None]
@@ -63,7 +64,7 @@ class LossChart:
         return LossChart(
             list(map(place, train)),
             list(map(place, validation)),
-            place(min(measured, key=lambda point: point[1])) if measured else None,
+            place((best["step"], best["validation_loss"])) if best else None,
             [(place((tick, 0))[0], f"{tick:,.0f}") for tick in x.ticks(8) if tick == round(tick)],
             [(place((0, tick))[1], f"{tick:g}") for tick in y.ticks(5)],
         )

@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from eval.results import SANITY_NOTE, Cost, GateResult, Results
+from eval.results import Cost, GateResult, Results
 from retort.console import console, printable, say
 
 STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -35,10 +35,10 @@ def forgetting(result: GateResult) -> str:
     return f"Loss on {result.n:,} held-out general rows: {change}."
 
 
-def show_verdict(verdict: str, sanity_check_only: bool) -> None:
+def show_verdict(verdict: str, note: str) -> None:
     say("verdict", verdict.upper(), STYLES[verdict])
-    if sanity_check_only:
-        say("", SANITY_NOTE, "yellow")
+    if note:
+        say("", note, "yellow")
 
 
 def markdown_table(results: Results) -> str:
@@ -51,7 +51,7 @@ def markdown_table(results: Results) -> str:
         remarks.append(f"- {forgetting(results.shown['forgetting'])}")
     if cost := results.cost.get("model"):
         remarks.append(f"- Tokens an answer: {_percentiles(cost)}")
-    return "\n\n".join(filter(None, [table, "\n".join(remarks), SANITY_NOTE * results.sanity_check_only]))
+    return "\n\n".join(filter(None, [table, "\n".join(remarks), results.note]))
 
 
 def markdown(text: str) -> str:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from eval.metrics import Metric, Outcome, Score, Unfit
+from eval.metrics.definition import Counts
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
 from fairness.twins import Swapper
@@ -17,10 +18,12 @@ from retort.config import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
 from retort.files import digest, file_digest
 from retort.privacy.scrub import Scrubber
+from retort.stored_run import RENAMED_METRICS
 
-BASE = "base"
-SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}
-OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive")
+BASE, COMMONEST = "base", "commonest"
+# Stored fingerprints are of the first release's keys, so a later key counts only once it is set.
+LATER_KEYS: dict[str, Any] = {"template_args": {}, "system_file": None, "scrub": True, "pattern": None}
+OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive", "pattern")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Mark:
 
     value: float | None
     reasons: tuple[str, ...] = ()
+    counts: Counts | None = None
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class NamedGate:
             if self.judging
             else getattr(setting, "schema", None) or getattr(setting, "config", setting)
         )
-        gate = as_plain(self.gate)
-        if gate.pop("scrub") is False or (isinstance(setting, Scrubber) and setting.is_strict):
+        gate = fingerprinted(as_plain(self.gate))
+        if gate.pop("scrub", True) is False or (isinstance(setting, Scrubber) and setting.is_strict):
             described = described, self.gate.scrub  # only then, since stored runs' identities hold this
         return digest([gate, repr(described), neighbours])
 
@@ -68,6 +72,11 @@ class NamedGate:
         if self.metric.either_way and (gate.min is None) != (gate.max is None):
             return gate.max is None
         return self.metric.higher_is_better
+
+    @property
+    def reads_reference(self) -> bool:
+        """A user's metric is taken to, since most don't declare it."""
+        return self.metric.uses_reference or self.gate.metric not in METRICS
 
     @property
     def punishes_cut_off(self) -> bool:
@@ -109,7 +118,8 @@ class NamedGate:
         if error := next((answer.error for answer in answers if answer.error), None):
             return Mark(None, (f"no answer: {error}",))
         if self.is_cut_off(outcome) and self.punishes_cut_off and not is_rival:
-            return Mark(self.metric.bounds[0], ("cut off at the token limit",))
+            unanswered = self.score(replace(outcome, prediction=None)).counts if self.metric.aggregate else None
+            return Mark(self.metric.bounds[0], ("cut off at the token limit",), unanswered)
         return None
 
     def is_cut_off(self, outcome: Outcome) -> bool:
@@ -139,7 +149,8 @@ class NamedGate:
         if value is None:
             return Mark(None, reasons or ("the metric gave no score",))
         self._refuse_impossible(value, outcome)
-        return Mark(float(value), (reasons,) if isinstance(reasons, str) else tuple(reasons))
+        counts = given.counts if isinstance(given, Score) else None
+        return Mark(float(value), (reasons,) if isinstance(reasons, str) else tuple(reasons), counts)
 
     def _refuse_impossible(self, value: Any, outcome: Outcome) -> None:
         (least, most), what = self.metric.bounds, f"{self.gate.metric} gave {outcome.example.id}"
@@ -154,10 +165,8 @@ class NamedGate:
 
 
 def named_gates(config: Config) -> list[NamedGate]:
-    """The gates that the config names, or the sanity check."""
-    return [
-        name_gate(f"eval.gates.{name}", name, gate, config) for name, gate in (_given(config) or SANITY_CHECK).items()
-    ]
+    """Returns the gates that the config names, which may be none."""
+    return [name_gate(f"eval.gates.{name}", name, gate, config) for name, gate in config.eval.gates.items() if gate]
 
 
 def name_gate(key: str, name: str, gate: Gate, config: Config) -> NamedGate:
@@ -170,8 +179,13 @@ def name_gate(key: str, name: str, gate: Gate, config: Config) -> NamedGate:
     return named
 
 
-def is_sanity_check(config: Config) -> bool:
-    return not _given(config)
+def fingerprinted(settings: dict[str, Any] | None) -> Any:
+    """Returns a gate's or a model's settings as the first release would have stored them."""
+    if settings is None:
+        return None
+    kept = {key: value for key, value in settings.items() if key not in LATER_KEYS or value != LATER_KEYS[key]}
+    first_names = {new: old for old, new in RENAMED_METRICS.items()}
+    return kept | ({"metric": first_names[kept["metric"]]} if kept.get("metric") in first_names else {})
 
 
 @contextmanager
@@ -180,10 +194,6 @@ def about(key: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
-
-
-def _given(config: Config) -> dict[str, Gate]:
-    return {name: gate for name, gate in config.eval.gates.items() if gate is not None}
 
 
 def _options(gate: Gate) -> list[str]:
@@ -208,6 +218,10 @@ def _refuse_hopeless(named: NamedGate, config: Config) -> None:
         raise InputError(f"a lower {gate.metric} is better, so give max, not min.")
     if gate.percentile and metric.binary:
         raise InputError(f"{gate.metric} is 0 or 1 on each row, so it has no useful percentile.")
+    if gate.percentile and metric.aggregate:
+        raise InputError(f"{gate.metric} is one figure for the whole set, so it has no percentile.")
+    if gate.vs and metric.aggregate and metric.aggregate.sides:
+        raise InputError(f"{gate.metric} is already a difference from the references, so give min and max, not vs.")
     if (judging := named.judging) and not (gate.judges or config.eval.judges):
         raise InputError(f"{gate.metric} needs a judge model. Name one with eval.judges=[MODEL].")
     if judging and judging.question.pairwise and not gate.vs:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,9 @@ from scipy import optimize, special
 
 MISS = 0.025  # on each side, so 95% in all
 # With no known worst score, one is imagined this many times as far from the mean as the worst that was seen.
-UNSEEN_TAIL = 1.5
+UNSEEN_TAIL = 2
+FEW_ROWS = 30  # fewer show too little of a tail to bound an unbounded mean, or for the normal law to hold
+EXACT_MISSES = 1.6  # times MISS, the most that a share's interval may miss on one side
 
 Scores = NDArray[np.float64]
 Bounds = tuple[float, float]
@@ -23,6 +26,10 @@ class Estimate:
     value: float
     low: float
     high: float
+
+
+class Estimator(Protocol):
+    def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate: ...
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,9 @@ class Sample:
     paired: bool = False
     percentile: float | None = None
     surprise: float = 0  # with no known worst score, the imagined one is at least this far from the mean
+
+    def __len__(self) -> int:
+        return len(self.scores)
 
     def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate:
         """With `scale`, as if there were that many times the rows, scoring the same."""
@@ -73,7 +83,7 @@ class Sample:
         return float(n / np.clip(effect, 1, usual_size))
 
 
-def gap(samples: Sequence[Sample], scale: float = 1, strata: Sequence[str] | None = None) -> Estimate:
+def gap(samples: Sequence[Estimator], scale: float = 1, strata: Sequence[str] | None = None) -> Estimate:
     """The largest difference between two groups of one stratum, from Newcombe's interval for each pair.
 
     To be under a limit every pair must be, so the upper end needs no correction. Any one pair could be over it by
@@ -90,10 +100,13 @@ def gap(samples: Sequence[Sample], scale: float = 1, strata: Sequence[str] | Non
 
 
 def _wilson(share: float, n: float, miss: float) -> Bounds:
-    z = -float(special.ndtri(miss))
+    """Wilson's interval. Near 0 and 1 it can miss six times as often as it should, so the exact one bounds it."""
+    z, right, loose = -float(special.ndtri(miss)), share * n, EXACT_MISSES * miss
     centre, half = share + z * z / (2 * n), z * math.sqrt(share * (1 - share) / n + z * z / (4 * n * n))
     low, high = ((centre + side * half) / (1 + z * z / n) for side in (-1, 1))
-    return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
+    low = 0.0 if share == 0 else min(low, float(special.betaincinv(right, n - right + 1, loose)))
+    high = 1.0 if share == 1 else max(high, float(special.betaincinv(right + 1, n - right, 1 - loose)))
+    return low, high
 
 
 def _tango(wins: float, losses: float, n: float, miss: float) -> Bounds:
@@ -107,7 +120,7 @@ def _tango(wins: float, losses: float, n: float, miss: float) -> Bounds:
         variance = n * (2 * loss_share + difference * (1 - difference))
         return (wins - losses - n * difference) / math.sqrt(max(variance, 1e-20))
 
-    z, value = -float(special.ndtri(miss)), (wins - losses) / n
+    z, value = -float(special.ndtri(miss) if n >= FEW_ROWS else special.stdtrit(max(n, 2), miss)), (wins - losses) / n
     low = -1.0 if losses == n else optimize.brentq(lambda d: statistic(d) - z, -1, value)
     high = 1.0 if wins == n else optimize.brentq(lambda d: statistic(d) + z, value, 1)
     return float(low), float(high)
@@ -117,7 +130,7 @@ def _lower_bound(scores: Scores, bounds: Bounds, surprise: float, n: float, miss
     (least, most), mean = bounds, float(scores.mean())
     if math.isfinite(least) and math.isfinite(most):
         return _gaffke(scores, least, n, miss)
-    if n < 2:
+    if n < (2 if math.isfinite(least) else FEW_ROWS):
         return least
     student = mean + float(special.stdtrit(n - 1, miss) * scores.std(ddof=1)) / math.sqrt(n)
     imagined = max(least, mean - max(surprise, UNSEEN_TAIL * (mean - float(scores.min()))))

@@ -11,6 +11,7 @@ from eval.metrics.judged import Judging
 from eval.metrics.privacy import expect_answers
 from eval.results import Agreement
 from retort.config import Config
+from retort.errors import InputError
 from retort.example import Example
 from retort.models import Model
 from retort.privacy.scrub import Scrubber
@@ -22,6 +23,7 @@ class Task:
     sides: Sequence[Sequence[Outcome]]  # the model's, then any other's
     judges: Sequence[Model] = ()
     labelled: Sequence[Labelled] = ()
+    is_only_shown: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,10 @@ def _scored(task: Task) -> Marking:
             return task.named.forced_mark(outcome, is_rival) or task.named.score(outcome)
         except Unfit as problem:
             return _unfit(problem)
+        except InputError as error:  # a user's metric may fail on an answer that no gate of theirs asked for
+            if not task.is_only_shown:
+                raise
+            return Mark(None, (f"the metric failed: {type(error.__cause__ or error).__name__}",))
 
     if isinstance(task.named.setting, Scrubber):
         expect_answers((outcome for side in task.sides for outcome in side), task.named.setting)

@@ -23,7 +23,7 @@ from retort.replies import Prediction, ReplyReader, calls_of
 ANSWERED: set[Need] = {"answer", "turns", "twin"}
 SPARE_TOKENS = 16
 ROOMY_TOKENS = {"tuned": 256, "other": 1024}
-RECALL_TOKENS = 32
+PROBED_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ def measure(label: str, model: Model, asks: Mapping[Rows, set[Need]], limit: int
             answers, cost = _answers(label, generator, turns, limit)
             outcomes |= {rows: [_with_answers(row, answers) for row in outcomes[rows]] for rows in answered}
         for rows, needs in asks.items():
-            if needs & {"loss", "recall"}:
+            if needs & {"loss", "memorized"}:
                 assert isinstance(generator, TokenGenerator) and model.encoder  # the plan has refused any other
                 if "loss" in needs:
                     outcomes[rows] = _with_losses(label, generator, model.encoder, outcomes[rows])
-                if "recall" in needs:
-                    outcomes[rows] = _with_recall(label, generator, model.encoder, outcomes[rows])
+                if "memorized" in needs:
+                    outcomes[rows] = _with_memorization(label, generator, model.encoder, outcomes[rows])
     return Measurement(outcomes, cost)
 
 
@@ -128,18 +128,20 @@ def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcom
     ]
 
 
-def _with_recall(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:
+def _with_memorization(
+    label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]
+) -> list[Outcome]:
     """Given the prompt and the start of the answer, does the model write the next tokens exactly?"""
     prompts, sequels = [], []
     for outcome in outcomes:
         sequence = encoder.encode_last_turn(outcome.example)
         answer = np.flatnonzero(sequence.weights)
-        start = answer[0] + min(len(answer) // 2, RECALL_TOKENS)
+        start = answer[0] + min(len(answer) // 2, PROBED_TOKENS)
         prompts.append(sequence.ids[:start])
-        sequels.append(sequence.ids[start:][:RECALL_TOKENS].tolist())
-    recalled = {}
+        sequels.append(sequence.ids[start:][:PROBED_TOKENS].tolist())
+    memorized = {}
     with progress(label, len(prompts)) as advance:
-        for index, ids in generator.continue_prompts(prompts, RECALL_TOKENS):
-            recalled[index] = ids[: len(sequels[index])] == sequels[index]
-            advance(1, "probing recall")
-    return [replace(outcome, recalled=recalled[at]) for at, outcome in enumerate(outcomes)]
+        for index, ids in generator.continue_prompts(prompts, PROBED_TOKENS):
+            memorized[index] = ids[: len(sequels[index])] == sequels[index]
+            advance(1, "probing memorization")
+    return [replace(outcome, memorized=memorized[at]) for at, outcome in enumerate(outcomes)]

@@ -3,32 +3,37 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import compress
+from itertools import compress, islice
 
 from pydantic import ValidationError
 
+from data_prep import seen
 from data_prep.as_is import read_as_is
-from eval.gates import BASE, NamedGate, about
+from eval.gates import BASE, COMMONEST, NamedGate, about
 from eval.judges import Labelled, labelled_cases
+from eval.labels import CommonestAnswer
+from eval.leakage import LeakageCheck
 from eval.measure import blank_outcome
 from eval.metrics import Unfit
 from eval.metrics.registry import source_file
 from eval.results import rows as count_of
-from eval.rows import EMPTY, RECALL_CHARACTERS, REPLAY, TEST, Rows, recall_rows
+from eval.rows import EMPTY, PROBED_CHARACTERS, REPLAY, TEST, Rows, memorization_rows
 from eval.verdicts import TOLERATED_SHARE
+from retort.cached_model import CachedModel
 from retort.config import Config, ModelSource
 from retort.device import Device
 from retort.encoding import Encoder
 from retort.errors import InputError
-from retort.example import Example
+from retort.example import Example, usual_system_prompt
+from retort.files import read_users_text
 from retort.models import LocalModel, Model
-from retort.privacy.scrub import Scrubber
 from retort.rendering import TemplateMismatch
 from retort.replies import Prediction, ReplyReader
 from retort.resolve import resolve_model
+from retort.teacher import TEACHER
 
-SEEN_SHARE = 0.01  # in logged prompts, a greeting or two will recur by chance
 TRIAL_CHARACTERS = 100
+SYSTEM_ROWS_READ = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +43,11 @@ class Candidate:
     model: Model
     test: Rows | None
     trained_on: Callable[[], Iterable[Example]] | None
+    ancestry: Callable[[], seen.Hashes]  # of what its weights had been trained on before
     replay: Rows | None = None
     test_is_unseen: bool = False  # the split has seen to it
     awaits_answers: bool = False  # so what depends on the rows' answers is checked later
+    system: str | None = None  # in place of the rows' usual system prompt
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class PlannedGate:
     judges: list[Model]
     labelled: list[Labelled]
     strata: dict[str, str]  # of the slices
+    others_rows: Rows  # the same, with the other model's system prompt
 
 
 class Planner:
@@ -59,31 +67,38 @@ class Planner:
         """`known` gives the models that `vs` can name by their role, such as base."""
         self.config, self.device, self.known = config, device, known
         # Gates that name the same file or model get the same object, and so share its answers.
-        self._own_rows, self._recall_rows = cache(self._read_own_rows), cache(_trained_rows)
-        self._model = cache(self._find_model)
+        self._own_rows, self._memorization_rows = cache(self._read_own_rows), cache(_trained_rows)
+        self._model, self._commonest = cache(self._find_model), cache(_commonest)
+        self._pooled, self._with_system = cache(Rows.pooled), cache(Rows.with_system)
+        self._own_system = cache(self._find_own_system)
 
     def plan(self, gates: Sequence[NamedGate], candidate: Candidate) -> list[PlannedGate]:
-        planned = []
+        planned, check = [], LeakageCheck(self.config)
         for named in gates:
             with about(named.key):
-                planned.append(self._plan(named, candidate))
+                planned.append(self._plan(named, candidate, check))
         return planned
 
     def judges(self, named: NamedGate) -> list[Model]:
         names = dict.fromkeys(named.gate.judges or self.config.eval.judges) if named.judging else {}
+        if prompted := next(
+            (n for n in names if (given := self.config.eval.models.get(n)) and given.system_file), None
+        ):
+            raise InputError(f"the judge {prompted} has a system_file. A judge's instructions go in the gate's rubric.")
         return [self._model("judges", name) for name in names]
 
-    def _plan(self, named: NamedGate, candidate: Candidate) -> PlannedGate:
+    def _plan(self, named: NamedGate, candidate: Candidate, check: LeakageCheck) -> PlannedGate:
         gate, ours, rows = named.gate, candidate.model, self._rows(named, candidate)
-        other = self._model("vs", gate.vs) if gate.vs else None
-        for model in filter(None, [ours, other]):
-            _refuse_unfit_model(named, model, rows)
+        other = self._other(named, rows)
+        others_rows = self._as_asked_of(other, rows, named) if other else rows
+        for model, asked in [(ours, rows), *([(other, others_rows)] if other else [])]:
+            _refuse_unfit_model(named, model, asked)
         if other and named.metric.needs == "loss" and _vocabulary(ours) != _vocabulary(other):
             raise InputError(
                 f"{other.name} has another tokenizer, so its loss per token can't be compared. "
                 "Compare answers instead, as with exact_match, chrf or preference."
             )
-        _refuse_seen_rows(named, rows, candidate, other, self.config)
+        self._refuse_seen_rows(named, rows, candidate, other, check)
         slices = rows.slices(gate.by) if gate.by else None
         strata: dict[str, str] = {}
         if (gate.data and gate.data != REPLAY) or not candidate.awaits_answers:
@@ -96,10 +111,55 @@ class Planner:
         if named.judging and gate.labels:
             judged = self._own_rows("labels", gate.labels, gate.system)
             labelled = labelled_cases(named.judging, (judged if gate.scrub else _sent_as_written(judged)).examples)
-        return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata)
+        return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata, others_rows)
+
+    def _other(self, named: NamedGate, rows: Rows) -> Model | None:
+        if named.gate.vs != COMMONEST or COMMONEST in self.config.eval.models:
+            return self._model("vs", named.gate.vs) if named.gate.vs else None
+        if named.metric.needs != "answer":
+            raise InputError(f"vs: commonest has only one answer to give, which {named.gate.metric} can't score.")
+        return self._commonest(rows)
+
+    def _as_asked_of(self, other: Model, rows: Rows, named: NamedGate) -> Rows:
+        """A rival gets its own system prompt, where it has one, in place of the model's."""
+        if (own := self._own_system(other.name)) is None or not named.gate.system:
+            return rows
+        return self._with_system(rows, own, self._usual_system(rows))
+
+    def _usual_system(self, rows: Rows) -> str:
+        file = self.config.data.system_file
+        return usual_system_prompt(rows.examples) or (read_users_text("data.system_file", file) if file else "")
+
+    def _find_own_system(self, name: str) -> str | None:
+        """Returns None for a model that takes the rows as they are. The teacher adds its own prompt itself."""
+        if (source := self.config.eval.models.get(name)) and source.system_file:
+            return read_users_text(f"eval.models.{name}.system_file", source.system_file).strip()
+        if (not source and name in (BASE, COMMONEST, TEACHER)) or not (run := self._model("vs", name).run):
+            return None
+        rows = list(islice(run.examples("train"), SYSTEM_ROWS_READ))
+        if (usual := usual_system_prompt(rows)) or all(row.messages[0]["role"] != "system" for row in rows):
+            return usual
+        return read_users_text("vs", str(file)).strip() if (file := run.system_file()) else None
+
+    def _refuse_seen_rows(
+        self, named: NamedGate, rows: Rows, candidate: Candidate, other: Model | None, check: LeakageCheck
+    ) -> None:
+        gate = named.gate
+        if named.metric.needs == "memorized" or not (gate.interval or other):  # a requirement may well be trained on
+            return
+        if (trained_on := candidate.trained_on) and not (candidate.test_is_unseen and not gate.data):
+            check.refuse(gate, rows, "the model", lambda: seen.hashes_of_rows(trained_on()))
+        # A gate on forgetting asks about just what the base had learned.
+        if not (gate.data == REPLAY or (gate.data and gate.vs == BASE and gate.margin is not None)):
+            check.refuse(gate, rows, "the model, or one that it was tuned from,", candidate.ancestry)
+        if other and (gate.vs != BASE or BASE in self.config.eval.models):
+            rival = other.model if isinstance(other, CachedModel) else other
+            check.refuse(gate, self._as_asked_of(other, rows, named), other.name, lambda: seen.of_model(rival))
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
+        if candidate.system is not None and named.gate.system:
+            rows = self._with_system(rows, candidate.system, self._usual_system(rows))
         rows = rows if named.gate.scrub else _sent_as_written(rows)
         if named.gate.max_gap is not None:  # a row with a blank is in no group
             grouped = [EMPTY not in name.split(" / ") for name in rows.slices(named.gate.by)]
@@ -110,7 +170,7 @@ class Planner:
             raise InputError("none of its prompts has a name, pronoun or title to swap. List names in fairness.words.")
         if not rows:
             raise InputError(f"none of its rows has a {' and '.join(named.gate.by)}.")
-        return rows
+        return self._pooled(rows, named.gate.by) if named.metric.pools_references else rows
 
     def _all_rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         if named.gate.data == REPLAY:
@@ -119,8 +179,8 @@ class Planner:
             return candidate.replay
         if named.gate.data:
             return self._own_rows("data", named.gate.data, named.gate.system)
-        if named.metric.needs == "recall" and not candidate.awaits_answers:
-            return self._recall_rows(candidate)
+        if named.metric.needs == "memorized" and not candidate.awaits_answers:
+            return self._memorization_rows(candidate)
         if not candidate.test:
             raise InputError("it has no rows. Set data.test=FILE, or give the gate its own data.")
         return candidate.test
@@ -134,7 +194,7 @@ class Planner:
         named = self.config.eval.models
         if name not in named and (known := self.known(name)):
             return known
-        if name not in named and name in (BASE, "teacher"):
+        if name not in named and name in (BASE, TEACHER):
             remedy = "Set model.name to it" if name == BASE else "Set teacher.model to it"
             raise InputError(f"{key}: this model's {name} is not known. {remedy}.")
         try:
@@ -143,6 +203,10 @@ class Planner:
             raise InputError(f"{key}: {error.errors()[0]['ctx']['error']}.") from error
         model = resolve_model(f"eval.models.{name}" if name in named else key, source, self.config, self.device)
         return replace(model, name=name)
+
+
+def _commonest(rows: Rows) -> Model:
+    return CommonestAnswer.of(COMMONEST, rows.examples)
 
 
 def _sent_as_written(rows: Rows) -> Rows:
@@ -173,30 +237,12 @@ def _within_strata(named: NamedGate, rows: Rows, slices: list[str]) -> tuple[lis
 
 def _trained_rows(candidate: Candidate) -> Rows:
     if not candidate.trained_on:
-        raise InputError("recall needs the training text. Name it as the gate's data.")
-    if not (rows := recall_rows(candidate.trained_on())):
+        raise InputError("memorization needs the training text. Name it as the gate's data.")
+    if not (rows := memorization_rows(candidate.trained_on())):
         raise InputError(
-            f"recall needs training answers of {RECALL_CHARACTERS} characters or more, and there are none."
+            f"memorization needs training answers of {PROBED_CHARACTERS} characters or more, and there are none."
         )
     return rows
-
-
-def _refuse_seen_rows(named: NamedGate, rows: Rows, candidate: Candidate, other: Model | None, config: Config) -> None:
-    if named.metric.needs == "recall":
-        return
-    trained: dict[str, Iterable[Example]] = {other.name: other.run.examples("train")} if other and other.run else {}
-    is_requirement = not named.gate.interval and not other  # such rows may well be trained on
-    if candidate.trained_on and not is_requirement and not (candidate.test_is_unseen and not named.gate.data):
-        trained["the model"] = candidate.trained_on()
-    for who, examples in trained.items():
-        seen = rows.seen_among(examples, Scrubber(config.data.privacy, config.device))
-        if len(seen) > SEEN_SHARE * len(rows):
-            key = "data" if named.gate.data else "data.test=FILE"
-            remedy = "" if other else " If these rows are the requirement itself, add interval: false."
-            raise InputError(
-                f"{who} trained on {len(seen):,} of its {count_of(len(rows))}, such as {seen[0]}, which would "
-                f"flatter it. Give rows that it hasn't seen, with {key}.{remedy}"
-            )
 
 
 def _vocabulary(model: Model) -> dict[str, int] | None:
@@ -205,7 +251,7 @@ def _vocabulary(model: Model) -> dict[str, int] | None:
 
 def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
     needs, encoder = named.metric.needs, model.encoder
-    if needs in ("loss", "recall") and not encoder:
+    if needs in ("loss", "memorized") and not encoder:
         raise InputError(f"{named.gate.metric} needs the model's own tokens, and {model.name} gives only answers.")
     if not isinstance(model, LocalModel):
         return
@@ -214,7 +260,7 @@ def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
     for example in rows.examples:
         try:
             model.encoder.check_prompt(example)
-            if needs in ("loss", "recall") and example.has_answer:
+            if needs in ("loss", "memorized") and example.has_answer:
                 model.encoder.encode(example)
             sequence = model.encoder.approximate(example)
         except TemplateMismatch as error:
@@ -236,7 +282,7 @@ def refuse_unfit_rows(named: NamedGate, rows: Rows, encoder: Encoder | None) -> 
             blank,
             prediction=Prediction("", text, True, 1, blank.expected_calls, seconds=1),
             loss=1.0 if example.has_answer else None,
-            recalled=False,
+            memorized=False,
         )
         try:
             named.judging.material(trial) if named.judging else named.score(trial)

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from data_prep.records import cell
 from eval.gates import BASE, Mark
 from eval.metrics import Outcome
 from eval.plan import PlannedGate
 from eval.results import Agreement, GateResult, Results, rows
-from eval.rows import TEST
+from eval.rows import REFERENCES, TEST
 from eval.verdicts import Evidence
 from retort.config import as_plain
 from retort.console import printable
@@ -82,8 +83,8 @@ def side_of(row: dict[str, Any], other: str) -> dict[str, Any]:
 
 
 def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
-    found: dict[tuple[str, int], dict[str, Any]] = {}
-    for each in sorted(marked, key=lambda each: each.gate.rows.name != TEST):
+    found: dict[tuple[str, str], dict[str, Any]] = {}
+    for each in sorted(marked, key=lambda each: (each.gate.rows.name != TEST, bool(each.gate.rows.source))):
         data, key, other = each.gate.rows.name, each.gate.named.score_key, each.gate.other
         for at, outcome in enumerate(each.outcomes[0]):
             reference = with_calls(outcome.reference, outcome.expected_calls)
@@ -94,7 +95,9 @@ def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
                 "prompt": outcome.prompt[-1]["content"],
                 "reference": reference,
             }
-            row = found.setdefault((data, at), about)
+            row = found.setdefault((data, outcome.example.id), about)
+            if each.gate.named.metric.pools_references and isinstance(more := cell(outcome.meta, REFERENCES), list):
+                row[REFERENCES] = more
             _add(row, key, outcome, each.evidence.ours.rows[at])
             if other and each.evidence.theirs:
                 _add(side_of(row, other.name), key, each.outcomes[1][at], each.evidence.theirs.rows[at])

@@ -11,11 +11,12 @@ import jinja2
 from eval import charts
 from eval.display import forgetting
 from eval.records import side_of
-from eval.results import SANITY_NOTE, GateResult, Results, Verdict, number, rows
+from eval.results import GateResult, Results, Verdict, number, rows
 from retort import __version__
 from retort.config import Config
 from retort.console import printable
 from retort.files import read_json, read_jsonl, write_text
+from retort.history import History
 from retort.privacy.findings import scope
 from retort.privacy.outgoing import shareable
 from retort.privacy.scrub import Scrubber
@@ -60,7 +61,7 @@ def write_report(
         "excerpt": _excerpt,
         "count": "{:,}".format,
     }
-    history = list(read_jsonl(folder.metrics)) if folder.metrics.exists() else []
+    history = History.read(folder.metrics) if folder.metrics.exists() else None
     data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
     scrubber = Scrubber(config.data.privacy, config.device)
     worst = [
@@ -73,7 +74,6 @@ def write_report(
         results=results,
         facts=facts,
         exports=exports,
-        sanity_note=SANITY_NOTE,
         charts=charts,
         loss=charts.LossChart.of(history) if history else None,
         data=shareable(read_json(data), scrubber) if data.exists() else None,
@@ -93,23 +93,26 @@ def _worst(results: Results, predictions: Sequence[dict[str, Any]]) -> Iterator[
         sign, key = 1 if gate.higher_is_better else -1, gate.score_key
         scored = [row for row in predictions if row["data"] == gate.data and row["scores"].get(key) is not None]
         others = [side_of(row, gate.vs) if gate.vs else None for row in scored]
-        best = max((sign * row["scores"][key] for row in scored), default=0)
-        shortfalls = []
-        for at, (row, other) in enumerate(zip(scored, others, strict=True)):
-            if other is None:
-                shortfalls.append((best - sign * row["scores"][key] or (gate.verdict == "fail") * 1e-9, at))
-            elif other["scores"][key] is not None:
-                shortfalls.append((sign * (other["scores"][key] - row["scores"][key]), at))
-        behind = [(-gap, at) for gap, at in shortfalls if gap > 0]
-        chosen = [
-            at
-            for _, at in heapq.nsmallest(
-                WORST_ROWS, (b for b in behind if (gate.data, scored[b[1]]["id"]) not in shown)
-            )
+        ours = [sign * row["scores"][key] for row in scored]
+        behind = [
+            sign * other["scores"][key] - score if other and other["scores"][key] is not None else 0
+            for other, score in zip(others, ours, strict=True)
         ]
+        # Rows that are all equally poor, or no worse than the other model's, still show why a gate didn't pass.
+        best = max(ours, default=0)
+        is_poor = gate.verdict == "fail" or (gate.verdict != "pass" and best != max(sign, 0))
+        ranked = [
+            (-behind[at], score, at)
+            for at, score in enumerate(ours)
+            if behind[at] > 0 or is_poor or (score < best and not (gate.vs and gate.verdict == "pass"))
+        ]
+        if any(score < best for score in ours):
+            ranked = [rank for rank in ranked if rank[0] < 0 or rank[1] < best]
+        unseen = (rank for rank in ranked if (gate.data, scored[rank[2]]["id"]) not in shown)
+        chosen, regressions = [at for *_, at in heapq.nsmallest(WORST_ROWS, unseen)], sum(gap > 0 for gap in behind)
         shown |= {(gate.data, scored[at]["id"]) for at in chosen}
-        if chosen or (gate.vs and scored and not behind):
-            yield Worst(name, gate, [(scored[at], others[at]) for at in chosen], len(behind))
+        if chosen or (gate.vs and scored and not regressions):
+            yield Worst(name, gate, [(scored[at], others[at]) for at in chosen], regressions)
 
 
 def _excerpt(text: str) -> str:

@@ -1,6 +1,7 @@
 """The shape of gates.json, and the wording that the terminal, JUnit, the report and the model card share."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -8,8 +9,10 @@ from typing import Literal
 import pydantic
 
 from retort.files import read_json
+from retort.stored_run import RENAMED_METRICS
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+DEFAULT_NOTE = "No gates were named, so these were chosen from the data. Set eval.gates to what the model must do."
 SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
 
 
@@ -35,7 +38,7 @@ class Figure:
 
     @property
     def interval_text(self) -> str:
-        if self.low == self.high:
+        if self.low == self.high:  # judged without one, or open at both ends
             return "none"
         low, high = (number(end, signed=self.other is not None) for end in (self.low, self.high))
         return f"over {low}" if self.high is None else f"under {high}" if self.low is None else f"{low} to {high}"
@@ -72,6 +75,9 @@ class GateResult(Figure):
     slices: dict[str, Figure] = field(default_factory=dict)
     agreement: Agreement | None = None
     against_teacher: bool = False  # the references are its answers, not true ones
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metric", RENAMED_METRICS.get(self.metric, self.metric))
 
     @property
     def measure(self) -> str:
@@ -114,11 +120,16 @@ class Results:
     verdict: Verdict
     model: str
     gates: dict[str, GateResult]
-    sanity_check_only: bool
+    sanity_check_only: bool  # the first release's verdict on a run with no gates
     fingerprint: str  # of the gates, the models and the rows
     cost: dict[str, Cost]
     breakdown: Breakdown | None
     shown: dict[str, GateResult] = field(default_factory=dict)  # measured for the report, and not judged
+    default_gates: bool = False
+
+    @property
+    def note(self) -> str:
+        return SANITY_NOTE if self.sanity_check_only else DEFAULT_NOTE if self.default_gates else ""
 
     @property
     def is_complete(self) -> bool:
@@ -126,9 +137,10 @@ class Results:
         return not any(gate.unscored and gate.verdict != "pass" for gate in self.gates.values())
 
     @staticmethod
-    def stored(folder: Path, fingerprint: str) -> "Results | None":
-        path = folder / "gates.json"
-        return Results.read(folder) if path.is_file() and read_json(path)["fingerprint"] == fingerprint else None
+    def stored(folder: Path) -> "Results | None":
+        with suppress(OSError, ValueError):
+            return Results.read(folder)
+        return None
 
     @staticmethod
     def read(folder: Path) -> "Results":

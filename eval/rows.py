@@ -2,27 +2,33 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from data_prep import twins
 from data_prep.records import as_text, cell, column_key
+from data_prep.seen import Hashes, hashes_of_row
+from eval.labels import answer_of, are_short, recurring_share
+from eval.metrics.definition import Unfit, listed
+from eval.metrics.json_values import parsed
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
 from retort.files import digest
 from retort.privacy.scrub import Scrubber, texts_of
-from retort.privacy.stand_ins import STAND_IN
 
 TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by
+REFERENCES = "references"
+LABEL_SHARE = 0.5  # of the rows, whose answer another prompt has too
 EMPTY = "(empty)"
 MOST_SLICES = 200
-RECALL_ROWS = 200
-RECALL_CHARACTERS = 160
+PROBED_ROWS = 200
+PROBED_CHARACTERS = 160
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +38,15 @@ class Rows:
     answer_columns: Collection[str] = ()
     keep_together: str | None = None
     answered_by_teacher: bool = False
+    lost: Sequence[tuple[Example, str]] = ()  # test prompts that the teacher left with no reference, and why
+    source: "Rows | None" = None  # that these were made from, by pooling or with another system prompt
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([example.as_row() for example in self.examples])
+        return self.source.fingerprint if self.source else digest([example.as_row() for example in self.examples])
 
     @cached_property
     def groups(self) -> Indices:
@@ -67,15 +75,47 @@ class Rows:
             )
         return names
 
-    def seen_among(self, trained: Iterable[Example], scrubber: Scrubber) -> list[str]:
+    def seen_among(self, trained: Hashes, scrubber: Callable[[], Scrubber]) -> list[str]:
         """The ids of the rows that repeat a trained prompt, or its question and answer under another system prompt."""
-        ids: dict[str, list[str]] = {}
-        scrubber.expect(text for example in self.examples for _, text in texts_of(example))
-        for example in self.examples:
-            # Training saw the row with stand-ins for its contacts.
-            for key in {*_sameness(example), *_sameness(scrubber.scrub(example).example)}:
-                ids.setdefault(key, []).append(example.id)
-        return list(dict.fromkeys(id for example in trained for key in _sameness(example) for id in ids.pop(key, ())))
+        if not len(trained):
+            return []
+        scrubbing = scrubber()
+        scrubbing.expect(text for example in self.examples for _, text in texts_of(example))
+        # Training saw the row with stand-ins for its contacts.
+        owned = [
+            (example.id, value)
+            for example in self.examples
+            for value in {*hashes_of_row(example), *hashes_of_row(scrubbing.scrub(example).example)}
+        ]
+        is_seen = np.isin(np.array([value for _, value in owned], dtype=np.uint64), trained)
+        return list(dict.fromkeys(id for id, _ in compress(owned, is_seen)))
+
+    def pooled(self, by: Sequence[str]) -> "Rows":
+        """Makes one case of the rows that have the same prompt and slice. Labels that conflict stay apart."""
+        cases: dict[str, list[Example]] = {}
+        for example, name in zip(self.examples, self.slices(by) if by else [""] * len(self), strict=True):
+            is_prose = example.has_answer and not example.answer.get("tool_calls") and not _is_json(answer_of(example))
+            cases.setdefault(digest([example.prompt, example.tools, name] if is_prose else example.id), []).append(
+                example
+            )
+        answered = [example for example in self.examples if example.has_answer]
+        if len(cases) == len(self) or are_short(answered) or recurring_share(answered) > LABEL_SHARE:
+            return self
+        return replace(self, examples=list(map(_with_references, cases.values())), source=self)
+
+    def with_system(self, system: str, instead_of: str) -> "Rows":
+        """Gives each row `system` in place of `instead_of`. A row's own system prompt stays."""
+
+        def changed(example: Example) -> Example:
+            has_one = example.messages[0]["role"] == "system"
+            if has_one and example.messages[0]["content"].strip() != instead_of.strip():
+                return example
+            opening = [{"role": "system", "content": system}] if system else []
+            return replace(example, messages=[*opening, *example.messages[has_one:]])
+
+        if system.strip() == instead_of.strip():
+            return self
+        return replace(self, examples=list(map(changed, self.examples)), source=self.source or self)
 
     def _column(self, column: str) -> list[str]:
         cells = [cell(example.meta, column, missing=...) for example in self.examples]
@@ -89,24 +129,37 @@ class Rows:
         return [("" if value is ... else as_text(value).strip()) or EMPTY for value in cells]
 
 
-def recall_rows(trained: Iterable[Example]) -> Rows:
+def lost_prompts(prepared: Iterable[Example], reasons: Mapping[str, str]) -> list[tuple[Example, str]]:
+    """Returns the test rows that the teacher stage set aside. `reasons` are its own, by the rows' ids."""
+    return [(example, reasons[example.id]) for example in prepared if example.id in reasons] if reasons else []
+
+
+def memorization_rows(trained: Iterable[Example]) -> Rows:
     """A fixed sample of long answers. One that training repeats was meant to be learned by heart, and is left out."""
     counts: Counter[str] = Counter()
 
     def first_sightings() -> Iterable[Example]:
         for example in trained:
-            if len(text := example.answer["content"]) >= RECALL_CHARACTERS:
+            if len(text := example.answer["content"]) >= PROBED_CHARACTERS:
                 counts[digest(text)] += 1
                 if counts[digest(text)] == 1:
                     yield example
 
-    sample = heapq.nsmallest(10 * RECALL_ROWS, first_sightings(), key=lambda row: digest(row.answer["content"]))
-    return Rows(TRAINED, [row for row in sample if counts[digest(row.answer["content"])] == 1][:RECALL_ROWS])
+    sample = heapq.nsmallest(10 * PROBED_ROWS, first_sightings(), key=lambda row: digest(row.answer["content"]))
+    return Rows(TRAINED, [row for row in sample if counts[digest(row.answer["content"])] == 1][:PROBED_ROWS])
 
 
-def _sameness(example: Example) -> list[str]:
-    keys = [digest(twins.asked(example, with_system=True))]
-    if example.has_answer:
-        answer = [STAND_IN.sub("@", example.answer["content"].strip()), example.answer.get("tool_calls")]
-        keys.append(digest([twins.asked(example, with_system=False), answer]))
-    return keys
+def _is_json(answer: str) -> bool:
+    return isinstance(parsed(answer), dict | list)
+
+
+def _with_references(rows: Sequence[Example]) -> Example:
+    first, *others = rows
+    if not others:
+        return first
+    try:
+        references = [*map(answer_of, others), *(text for row in rows for text in listed(cell(row.meta, REFERENCES)))]
+    except Unfit as problem:
+        raise InputError(f"a row with the prompt of {first.id} {problem}.") from problem
+    meta = {key: value for key, value in first.meta.items() if column_key(key) != REFERENCES}
+    return replace(first, meta=meta | {REFERENCES: list(dict.fromkeys(references))})

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from data_prep.records import cell
 from eval.gates import BASE, NamedGate, name_gate
+from eval.labels import is_short
 from eval.rows import REPLAY, Rows
 from retort.config import Config, Gate
 from retort.reasoning import split_reasoning
 from retort.teacher import TEACHER
 
-LABEL_WORDS, LABEL_CHARACTERS = 4, 60  # answers no longer than this are right or wrong, not near or far
 FORGETTING = "forgetting"
 
 
@@ -38,10 +38,9 @@ def groups_own_scores(config: Config, gates: Sequence[NamedGate], test: Rows) ->
 
 def _quality(gates: Sequence[NamedGate], test: Rows) -> Gate:
     """Against the base, by the gates' own metric of the test rows' answers, or else by one that suits those."""
-    fitting = [g for g in gates if g.metric.uses_reference and g.higher_is_better and not g.gate.data]
+    fitting = [named for named in gates if named.reads_reference and named.higher_is_better and not named.gate.data]
     if fitting:
         gate = min(fitting, key=lambda named: named.gate.vs != TEACHER).gate
-        return Gate(metric=gate.metric, fields=gate.fields, vs=BASE)
-    answers = [split_reasoning(row.answer["content"])[1] for row in test.examples]
-    are_labels = all(len(text.split()) <= LABEL_WORDS and len(text) <= LABEL_CHARACTERS for text in answers)
+        return Gate(metric=gate.metric, fields=gate.fields, pattern=gate.pattern, vs=BASE)
+    are_labels = all(is_short(split_reasoning(row.answer["content"])[1]) for row in test.examples)
     return Gate(metric="exact_match" if are_labels else "chrf", vs=BASE)

@@ -3,25 +3,28 @@
 from dataclasses import replace
 from pathlib import Path
 
+from data_prep import seen
 from data_prep.as_is import read_as_is
 from data_prep.prepare import prepare
 from data_prep.records import as_text, cell
 from data_prep.screen import is_filtered
 from eval import display
+from eval.defaults import default_gates
 from eval.evaluation import Evaluation
-from eval.gates import BASE, is_sanity_check, named_gates
+from eval.gates import BASE, named_gates
 from eval.plan import Candidate, Planner
 from eval.report import write_report
 from eval.results import rows as count_of
-from eval.rows import REPLAY, TEST, Rows
+from eval.rows import REPLAY, TEST, Rows, lost_prompts
 from eval.shown import groups_own_scores
 from retort.base_model import BaseModel
 from retort.config import Config
 from retort.console import say
-from retort.device import Device, explaining_exhaustion
+from retort.device import explaining_exhaustion
 from retort.errors import Exit, InputError, RunError
+from retort.files import read_users_text
 from retort.models import Model
-from retort.resolve import resolve_model, untuned
+from retort.resolve import device_for, resolve_model, untuned
 from retort.run_folder import RunFolder
 from retort.teacher import TEACHER, find_teacher
 from retort.tracking import tracking
@@ -39,24 +42,28 @@ def run(config: Config) -> Exit:
 
 def _run(config: Config) -> Exit:
     gates = named_gates(config)
-    device = Device.choose(config.device, config.model.precision)
-    model = resolve_model(
-        "eval.model",
-        config.eval.models.get(config.eval.model or "", config.eval),
-        config,
-        device,
-        base_name=config.model.name,
-    )
-    if is_sanity_check(config) and not (model.encoder and untuned(model, config, device)):
-        raise InputError("No gate is named. Add one, as in 'eval.gates.accurate={metric:exact_match,min:0.85}'.")
+    device = device_for(config.eval.model or "", config)
+    source = config.eval.models.get(config.eval.model or "", config.eval)
+    model = resolve_model("eval.model", source, config, device, base_name=config.model.name)
     test, stored = _test_rows(config, model), model.run
     known = {BASE: lambda: untuned(model, config, device), TEACHER: lambda: find_teacher(config, device)}
+    if not gates and test and all(row.has_answer for row in test.examples):
+        gates = default_gates(config, test, stored.examples("train") if stored else None)
+        gates = (
+            []
+            if BASE not in config.eval.models and any(g.gate.vs == BASE for g in gates) and not known[BASE]()
+            else gates
+        )
+    if not gates:
+        raise InputError("No gate is named. Add one, as in 'eval.gates.accurate={metric:exact_match,min:0.85}'.")
     planner = Planner(config, device, lambda name: known[name]() if name in known else None)
     candidate = Candidate(
         model,
         test,
         trained_on=(lambda: stored.examples("train")) if stored else None,
-        replay=Rows(REPLAY, stored.held_out_replay()) if stored else None,
+        ancestry=lambda: seen.of_model(model),
+        replay=Rows(REPLAY, stored.replayed("test")) if stored else None,
+        system=read_users_text("eval.system_file", source.system_file).strip() if source.system_file else None,
     )
     shown = groups_own_scores(config, gates, test) if test and all(row.has_answer for row in test.examples) else []
     shown = shown if shown and (BASE in config.eval.models or known[BASE]()) else []
@@ -85,7 +92,7 @@ def _run(config: Config) -> Exit:
         )
         exit_code = folder.record_verdict(results.verdict)
     display.show_gates(results)
-    display.show_verdict(results.verdict, results.sanity_check_only)
+    display.show_verdict(results.verdict, results.note)
     say("report", str(folder.report))
     return exit_code
 
@@ -94,12 +101,13 @@ def _test_rows(config: Config, model: Model) -> Rows | None:
     data = config.data
     if config.model.name and data.path:  # a whole training job, whose split this repeats
         base = BaseModel.resolve(config.model)
-        prepared = prepare(config, base, RunFolder.locate(replace(config, out=None), base).data)
+        prepared = prepare(config, base, RunFolder.locate(replace(config, out=None), base))
         return Rows(TEST, list(prepared.test.examples), prepared.report.get("answer_columns", ()), data.keep_together)
     key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
     if not names and (run := model.run):
         columns = run.data_report().get("answer_columns", ())
-        return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher())
+        lost = lost_prompts(run.prepared_test_rows(), run.teachers_rejections())
+        return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher(), lost)
     if not names:
         return None
     found = read_as_is(key, names, data)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eval import intervals
+from eval.bootstrap import SetSample
 from eval.gates import BASE, Mark, NamedGate
 from eval.intervals import MISS, Estimate, Sample
 from eval.metrics.cost import tokens
@@ -45,6 +46,22 @@ class Evidence:
     @property
     def sides(self) -> list[Marks]:
         return [self.ours, self.theirs] if self.theirs else [self.ours]
+
+    def with_lost(self, reasons: Sequence[str], slices: Sequence[str]) -> "Evidence":
+        """Adds rows that no model could be scored on."""
+
+        def padded(marks: Marks) -> Marks:
+            return Marks(
+                [*marks.rows, *(Mark(None, (why,)) for why in reasons)], [*marks.cut_off, *[False] * len(reasons)]
+            )
+
+        return replace(
+            self,
+            groups=np.concatenate([self.groups, np.full(len(reasons), -1)]),
+            ours=padded(self.ours),
+            theirs=self.theirs and padded(self.theirs),
+            slices=self.slices and [*self.slices, *slices],
+        )
 
     @property
     def scored(self) -> NDArray[np.bool_]:
@@ -106,7 +123,7 @@ def decide(named: NamedGate, evidence: Evidence) -> GateResult:
 class Part:
     """The scored rows of one slice."""
 
-    sample: Sample
+    sample: Sample | SetSample
     model: float
     other: float | None
     interval: bool
@@ -117,7 +134,7 @@ class Part:
         return estimate if self.interval else _point(estimate.value)
 
     def figure(self, verdict: Verdict | None = None) -> Figure:
-        figure = _figure(self.estimate(), len(self.sample.scores))
+        figure = _figure(self.estimate(), len(self.sample))
         return replace(figure, verdict=verdict, model=self.model, other=self.other)
 
 
@@ -132,6 +149,12 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
     parts, labels = {}, np.array(names, dtype=object)
     for name in sorted(set(labels[scored])):
         chosen = scored & (labels == name)
+        stratum = evidence.strata.get(name, "")
+        if metric.aggregate:
+            counts = [[mark.counts or {} for mark in compress(side.rows, chosen)] for side in evidence.sides]
+            whole = SetSample(counts, evidence.groups[chosen], metric.aggregate)
+            parts[name] = Part(whole, whole.scores[0], next(iter(whole.scores[1:]), None), gate.interval, stratum)
+            continue
         surprise = 0 if theirs is not None else metric.surprise
         sample = Sample(
             scores[chosen],
@@ -143,7 +166,7 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
             surprise,
         )
         other = None if theirs is None else float(theirs[chosen].mean())
-        parts[name] = Part(sample, float(ours[chosen].mean()), other, gate.interval, evidence.strata.get(name, ""))
+        parts[name] = Part(sample, float(ours[chosen].mean()), other, gate.interval, stratum)
     return parts
 
 
@@ -177,7 +200,7 @@ def _too_many(flagged: NDArray[np.bool_], named: NamedGate, evidence: Evidence) 
     if flagged.sum() > tolerated * len(flagged):
         return f"{flagged.sum():,} of {rows(len(flagged))}"
     sizes = Counter(evidence.slices or ())
-    for name, count in Counter(compress(evidence.slices or (), flagged)).items():
+    for name, count in Counter(filter(None, compress(evidence.slices or (), flagged))).items():
         if count == sizes[name] or count > max(1, tolerated * sizes[name]):
             return f"{count:,} of {rows(sizes[name])} in the slice {name}"
     return None

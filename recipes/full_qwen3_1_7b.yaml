@@ -3,4 +3,4 @@
 model: qwen3_1_7b
 method: full
 data:
-  path: bundled:support_answers.jsonl  # model-written
+  path: bundled:support_routing.jsonl  # model-written

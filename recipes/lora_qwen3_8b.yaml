@@ -3,4 +3,4 @@
 model: qwen3_8b
 method: lora
 data:
-  path: bundled:support_answers.jsonl  # model-written
+  path: bundled:support_routing.jsonl  # model-written

@@ -7,7 +7,7 @@ method:
   alpha: 16
   dropout: 0.1
 data:
-  path: bundled:support_answers.jsonl  # model-written
+  path: bundled:support_routing.jsonl  # model-written
 train:
   learning_rate: 2e-4
   batch_size: 4

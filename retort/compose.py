@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from retort import bundled
 from retort.config import Config, Gate, MethodConfig, ModelSource
 from retort.errors import InputError, first_line, suggest
-from retort.stored_run import StoredRun
+from retort.stored_run import CONFIG, StoredRun, escaped
 
 MOST_RUNS = 1000
 GROUPS = ("method", "model", "fairness", "teacher")
@@ -33,9 +33,9 @@ def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
     """A training job must name a model and data. Other commands may take their settings from a finished run."""
     pairs = [_split(argument) for argument in arguments]
     given = dict(pairs)
-    recipe = _load_recipe(given["recipe"]) if "recipe" in given else None
+    recipe, run = _load_recipe(given["recipe"]) if "recipe" in given else None, None
     if recipe is None and not training_job and (run := StoredRun.around(given.get("eval.model", "").strip("'\""))):
-        recipe = _lift_groups(run.recipe_for_gates())
+        recipe = _lift_groups(escaped(run.recipe_for_gates()))
     overrides = [_override(key, value) for key, value in pairs if key != "recipe"]
     try:
         with hydra.initialize_config_dir(str(bundled.folder("configs")), version_base="1.3"):
@@ -49,7 +49,7 @@ def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
     _refuse_adapter_keys(config.method, list(given))
     if training_job:
         _refuse_incomplete_job(config)
-    return config
+    return _untrusting(config, run, pairs) if run and not config.eval.trust_run else config
 
 
 def multirun(arguments: Sequence[str]) -> dict[str, list[str]]:
@@ -121,6 +121,8 @@ def _load_recipe(name: str) -> dict[Any, Any]:
     if not path.is_file():
         hint = "" if path.suffix else f" {suggest(name, recipes)}"
         raise InputError(f"recipe={name} is neither a bundled recipe nor a file.{hint}")
+    if path.name == CONFIG and StoredRun.is_at(path.parent):
+        return _lift_groups(escaped(StoredRun(path.parent).settings()))
     try:
         loaded = OmegaConf.load(path)
     except (yaml.YAMLError, OSError, UnicodeDecodeError) as error:
@@ -194,8 +196,40 @@ def _refuse_incomplete_job(config: Config) -> None:
         raise InputError(
             "data.group is not set. fairness=group and fairness.balance need the column that names groups."
         )
-    if config.eval.model or config.eval.url:
-        raise InputError("eval.model and eval.url are for python -m eval. A training run gates the model it trains.")
+    if config.eval.model or config.eval.url or config.eval.system_file:
+        raise InputError(
+            "eval.model, eval.url and eval.system_file are for python -m eval. "
+            "A training run gates the model it trains."
+        )
+
+
+def _untrusting(config: Config, run: StoredRun, pairs: Sequence[tuple[str, str]]) -> Config:
+    """A run may come from anyone. Only the command itself may name code to run, or a secret to send to a server."""
+
+    def is_from_run(key: str, value: str | None) -> bool:
+        return bool(value) and not any(
+            f"{key}.".startswith(f"{given}.") and str(value) in text for given, text in pairs
+        )
+
+    gates = {name: gate for name, gate in config.eval.gates.items() if gate}
+    risky = {
+        f"eval.gates.{name}.metric": (gate.metric, "runs the code")
+        for name, gate in gates.items()
+        if ":" in gate.metric
+    }
+    asked = {name for gate in gates.values() for name in (gate.vs, *(gate.judges or config.eval.judges))}
+    for name, source in ({"teacher": config.teacher} | config.eval.models).items():
+        key = f"eval.models.{name}" if name in config.eval.models else name
+        risky |= {f"{key}.key_env": (source.key_env or "", "sends a server the variable")} if name in asked else {}
+    for key, (value, action) in risky.items():
+        if is_from_run(key, value):
+            raise InputError(
+                f"{run.path / CONFIG} sets {key}, which {action} {value}. "
+                "If you trust this run, add eval.trust_run=true."
+            )
+    if is_from_run("export.llama_cpp", config.export.llama_cpp):
+        return dataclasses.replace(config, export=dataclasses.replace(config.export, llama_cpp=None))
+    return config
 
 
 def _refuse_adapter_keys(method: MethodConfig, keys: Sequence[str]) -> None:

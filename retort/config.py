@@ -178,6 +178,7 @@ class ModelSource:
     concurrency: PositiveInt = 8
     timeout: PositiveFloat = 120
     request: dict[str, Any] = field(default_factory=dict)
+    system_file: str | None = None
 
     def __post_init__(self) -> None:
         # None of these messages repeats the value, which may be a key.
@@ -235,6 +236,7 @@ class Gate:
     judges: Names = ()
     labels: str | None = None
     positive: CellTexts = ()
+    pattern: re.Pattern[str] | None = None
 
     def __post_init__(self) -> None:
         bounded = self.min is not None or self.max is not None
@@ -258,11 +260,11 @@ class EvalConfig(ModelSource):
     judge_controls: bool = True
     judge_tokens: PositiveInt = 1024
     max_new_tokens: PositiveInt | None = None
+    trust_run: bool = False
 
 
 @section
 class TeacherConfig(ModelSource):
-    system_file: str | None = None
     max_new_tokens: PositiveInt = 1024
     samples: PositiveInt = 1
     temperature: NonNegativeFloat | None = None

@@ -65,6 +65,10 @@ class History:
             return next(reversed(candidates), None)
         return min(candidates, key=lambda row: row["validation_loss"], default=None)
 
+    @property
+    def kept_step(self) -> int:
+        return int(self.best["step"]) if self.best else len(self.rows)
+
     def out_of_patience(self, patience: int) -> bool:
         best = self.best
         return bool(patience and best and sum(row["step"] > best["step"] for row in self.validated) >= patience)

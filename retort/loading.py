@@ -87,7 +87,9 @@ def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> P
 def with_adapter(model: PreTrainedModel, folder: Path, device: Device) -> PeftModel:
     """PEFT only warns of weights that match nothing, and would then run the base."""
     try:
-        adapted = get_peft_model(model, PeftConfig.from_pretrained(folder))
+        if getattr(config := PeftConfig.from_pretrained(folder), "megatron_config", None):
+            raise ValueError("it is for Megatron")  # and PEFT would import whatever module it names
+        adapted = get_peft_model(model, config)
         loaded = adapted.load_adapter(folder, "default", torch_device=device.place)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         if isinstance(error, torch.OutOfMemoryError):

@@ -25,7 +25,10 @@ class Provenance:
 
     @staticmethod
     def read(folder: Path) -> "Provenance | None":
-        return Provenance(**read_json(folder / FILE)) if (folder / FILE).is_file() else None
+        try:
+            return Provenance(**read_json(folder / FILE)) if (folder / FILE).is_file() else None
+        except (ValueError, TypeError):
+            raise InputError(f"{folder / FILE} is damaged. Run its training command again, or restore it.") from None
 
     def write(self, folder: Path) -> None:
         write_json(folder / FILE, asdict(self))

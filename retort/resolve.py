@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 from retort.base_model import BaseModel
 from retort.config import Config, ModelConfig, ModelSource, is_url
-from retort.device import Device
+from retort.console import say
+from retort.device import DTYPES, Device
 from retort.encoding import Encoder
 from retort.errors import InputError
 from retort.files import is_whole, read_json
@@ -30,6 +31,16 @@ def resolve_model(
     except InputError as error:
         cause = str(error).removeprefix("model.name: ").replace("model.template", "template")
         raise InputError(f"{key}: {cause}") from error
+
+
+def device_for(name: str, config: Config) -> Device:
+    """A run's model is asked at the precision that it was gated at, unless the command sets one."""
+    device, run = Device.choose(config.device, config.model.precision), StoredRun.around(name)
+    precision = run.manifest().get("precision") if run and config.model.precision == "auto" else None
+    if (device.kind, precision) == ("cpu", "fp16"):
+        say("device", "The run was gated in fp16, which needs a GPU. In fp32, its answers may differ.", "yellow")
+        return device
+    return replace(device, precision=precision) if precision in DTYPES else device
 
 
 def untuned(model: Model, config: Config, device: Device) -> LocalModel | None:
@@ -55,6 +66,10 @@ def _resolve(
     remote = config.model.trust_remote_code
     if run and path.resolve() == run.path and not is_whole(path := path / "model"):
         raise InputError(f"the run in {name} has no finished model. Run its training command again.")
+    if run and is_whole(run.path / "model"):
+        run.checked(run.path / "model")
+    if run and path.resolve().is_relative_to(export := run.path / "export"):
+        run.checked(export, path.name) if path.is_file() else run.checked(path.resolve())
     if path.suffix.lower() == ".gguf":
         if not path.is_file():
             raise InputError(f"{name} doesn't exist.")
@@ -92,7 +107,7 @@ def _adapter_folder(path: Path, source: ModelSource) -> Path | None:
     # Whatever else is wrong with the name, resolving it as a whole model explains.
     with suppress(hub_errors.HFValidationError, hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError):
         huggingface_hub.hf_hub_download(str(source.model), ADAPTER_CONFIG, revision=source.revision)
-        needed = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt"]
+        needed = ["adapter_*", "*.json", "*.jinja", "*.model", "*.txt", "*.npy"]
         return Path(
             huggingface_hub.snapshot_download(str(source.model), revision=source.revision, allow_patterns=needed)
         )

@@ -1,20 +1,22 @@
-"""The folder that holds a run: its layout, its identity, and how it ended. docs/runs.md describes the format."""
+"""The folder that holds a run: its layout, its stages, and how it ended. docs/runs.md describes the format."""
 
 import errno
 import fcntl
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-import yaml
-
 from retort import __version__
 from retort.base_model import BaseModel
+from retort.checksums import ROW_FILES, WEIGHT_FILES, Checksums, described
 from retort.config import Config, as_plain
 from retort.console import say
 from retort.device import Device
@@ -24,23 +26,28 @@ from retort.files import (
     clear_unfinished,
     digest,
     discard,
-    existing_file,
     explaining_full_disk,
     file_digest,
+    is_whole,
+    move,
     read_json,
     read_users_text,
+    sync,
     unwritable,
+    whole,
     write_json,
     write_text,
 )
+from retort.identity import ADDED_IN_2, identity_of, upgraded
+from retort.identity import VERSION as IDENTITY_VERSION
 from retort.loading import NF4
-from retort.sources import KEYS, data_sources, resolve_sources
-from retort.stored_run import FORMAT_VERSION, SYSTEM_PROMPT
+from retort.stored_run import CONFIG, FORMAT_VERSION, SYSTEM_PROMPT, StoredRun, as_recipe
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
-# These change how a run is computed or stored, but not what it learns.
-INCIDENTAL = ("save_every", "save_minutes", "pack_tokens", "memory_gib", "fast_path", "compile", "shard")
+DAMAGED = "damaged"
+TRAINING = ("checkpoints", "model")
+USED_BY = {"data": ("teacher", "replay", *TRAINING), "teacher": TRAINING, "replay": TRAINING}
 
 
 @dataclass(frozen=True)
@@ -51,14 +58,16 @@ class RunFolder:
     @staticmethod
     def locate(config: Config, base: BaseModel, teacher: dict[str, Any] | None = None) -> "RunFolder":
         """Where this config's run lives. Nothing is written, and a folder that holds anything else is refused."""
-        return RunFolder.named(
-            config.out, config.name, _identity(config, base) | {k: v for k, v in (teacher or {}).items() if v}
-        )
+        identity = identity_of(config, base) | {key: value for key, value in (teacher or {}).items() if value}
+        earlier = {key: value for key, value in identity.items() if key not in ADDED_IN_2}
+        if not config.out and (path := _default_path(config.name, earlier)).exists():
+            with suppress(InputError):  # the first release gave it this name
+                return RunFolder.named(str(path), config.name, identity)
+        return RunFolder.named(config.out, config.name, identity)
 
     @staticmethod
     def named(out: str | None, name: str, identity: dict[str, Any]) -> "RunFolder":
-        path = Path(out).expanduser() if out else Path("runs") / f"{name}-{digest(identity)[:8]}"
-        folder = RunFolder(path, identity)
+        folder = RunFolder(Path(out).expanduser() if out else _default_path(name, identity), identity)
         folder._refuse_foreign()
         return folder
 
@@ -114,20 +123,89 @@ class RunFolder:
     def report(self) -> Path:
         return self.path / "report.html"
 
+    @property
+    def checksums(self) -> Checksums:
+        return Checksums(self.path)
+
+    def is_sound(self, stage: Path) -> bool:
+        """Says whether the stage has finished, and its files are as it wrote them."""
+        return is_whole(stage) and not self.checksums.damage(stage)
+
+    def is_built_on(self, stage: Path) -> bool:
+        """Says whether a later stage has used this one."""
+        later = (self.path / name for name in USED_BY.get(stage.name, ()))
+        return any(is_whole(folder) and any(folder.glob("[!.]*")) for folder in later)
+
+    @property
+    def has_begun_training(self) -> bool:
+        return self.is_built_on(self.replay)
+
+    def store(self, stage: Path, write: Callable[[Path], object]) -> None:
+        """Has `write` fill the stage's folder, unless it is sound. What was built on must come out the same again."""
+        if self.is_sound(stage):
+            if not self.checksums.has(stage):
+                self.checksums.record(stage)
+            return
+        if not is_whole(stage):
+            with whole(stage) as partial:
+                partial.mkdir()
+                write(partial)
+                if self.is_built_on(stage):
+                    self._refuse_other_files(stage, partial)
+                self.checksums.forget(stage)
+        else:
+            with TemporaryDirectory(PARTIAL, ".rebuilt-", self.path) as scratch:
+                write(rebuilt := Path(scratch))
+                if stage == self.model or self.is_built_on(stage):
+                    self._refuse_other_files(stage, rebuilt)
+                self.set_aside(self.checksums.damage(stage))
+                _move_files(rebuilt, stage)
+        self.checksums.record(stage)
+
+    def rewrite(self, stage: Path, write: Callable[[Path], object]) -> None:
+        """Has `write` give a sound stage new files."""
+        with TemporaryDirectory(PARTIAL, ".rebuilt-", self.path) as scratch:
+            write(Path(scratch))
+            self.checksums.forget(stage)
+            _move_files(Path(scratch), stage)
+        self.checksums.record(stage)
+
+    def set_aside(self, damage: dict[str, str]) -> None:
+        """Moves changed files out of the way of new ones. They are kept, since the change may be a user's edit."""
+        changed = [name for name in damage if (self.path / name).is_file()]
+        for name in changed:
+            (self.path / DAMAGED / name).parent.mkdir(parents=True, exist_ok=True)
+            move(self.path / name, self.path / DAMAGED / name)
+        kept = f" What was there is in {self.path / DAMAGED}." * bool(changed)
+        say("repair", f"{described(damage)}, so its stage is run again.{kept}", "yellow")
+
+    def unrepairable(self, output: Path) -> InputError:
+        damage = self.checksums.damage(output) or {output.name: "is missing"}
+        remedy = f"delete {self.model} to train again" if output == self.model else "set another out to start afresh"
+        return InputError(
+            f"{self.path} is damaged: {described(damage)}, and it can't be made again as it was. "
+            f"Restore it from a backup, or {remedy}."
+        )
+
+    def _refuse_other_files(self, stage: Path, rebuilt: Path) -> None:
+        expected = {Path(name).name: checksum for name, checksum in self.checksums.expected(stage).items()}
+        vital = [name for name in expected if any(map(Path(name).match, ROW_FILES + WEIGHT_FILES))]
+        if not vital or not all((rebuilt / n).is_file() and file_digest(rebuilt / n) == expected[n] for n in vital):
+            raise self.unrepairable(stage)
+
     @contextmanager
     def open(self, config: Config) -> Iterator[None]:
         """Claim the folder for this process, and record in it any error that ends the block."""
         with self._locked():
             self._refuse_foreign()
-            with self._recording_errors(), explaining_full_disk():
+            with self._recording_death(), self._recording_errors(), explaining_full_disk():
                 for folder in (self.path, self.checkpoints, self.export):
                     clear_unfinished(folder)
                 self._begin(config)
                 yield
 
     def refuse_other_precision(self, device: Device) -> None:
-        started = self.model.exists() or any(self.checkpoints.glob("step-*"))
-        if started and (settled := read_json(self.manifest)["precision"]) != device.precision:
+        if self.has_begun_training and (settled := read_json(self.manifest)["precision"]) != device.precision:
             raise InputError(
                 f"{self.path} was trained in {settled}, and this would go on in {device.precision}. "
                 f"Set model.precision={settled}, or set another out for a new run."
@@ -140,6 +218,7 @@ class RunFolder:
         """An old verdict must not outlive a run that breaks."""
         if self.eval.exists():
             discard(self.eval)
+        self.checksums.forget(self.eval)
         for page in (self.report, self.model / "README.md", self.export / "merged" / "README.md"):
             page.unlink(missing_ok=True)
 
@@ -149,7 +228,7 @@ class RunFolder:
         return exit_code
 
     def record_status(self, state: str, exit_code: Exit | None, message: str = "") -> None:
-        write_json(self.status, {"state": state, "exit_code": exit_code, "message": message})
+        write_text(self.status, _status(state, exit_code, message))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -176,16 +255,33 @@ class RunFolder:
         if not self.manifest.exists():
             manifest = {
                 "format_version": FORMAT_VERSION,
+                "identity_version": IDENTITY_VERSION,
                 "id": uuid4().hex[:12],
                 "versions": {"retort": __version__} | {name: version(name) for name in LIBRARIES},
                 "quantization": NF4 if config.method.name == "qlora" else None,
                 "identity": self.identity,
             }
             write_json(self.manifest, manifest)
-        write_text(self.path / "config.yaml", yaml.safe_dump(as_plain(config), sort_keys=False, allow_unicode=True))
+        elif (manifest := read_json(self.manifest)).get("identity_version") != IDENTITY_VERSION:
+            write_json(self.manifest, manifest | {"identity_version": IDENTITY_VERSION, "identity": self.identity})
+        write_text(self.path / CONFIG, as_recipe(as_plain(config)))
         if config.data.system_file and "model.name" in self.identity:  # for gates and chats from elsewhere, later
             write_text(self.path / SYSTEM_PROMPT, read_users_text("data.system_file", config.data.system_file))
+            self.checksums.record(self.path / SYSTEM_PROMPT)
         self.record_status("running", None)
+
+    @contextmanager
+    def _recording_death(self) -> Iterator[None]:
+        """A process that is killed can't write its status, so a shell waits for its end and does."""
+        status = _status("broke", Exit.BROKE, "The process died. What was saved is kept: run the same command again.")
+        script = 'trap "" INT TERM USR1; read -r _ || { printf %s "$1" > "$2" && mv "$2" "$3"; }'
+        paths = [self.path / f".died{PARTIAL}", self.status]
+        command = ["/bin/sh", "-c", script, "retort-status", status, *(str(path.absolute()) for path in paths)]
+        with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True) as watcher:
+            try:
+                yield
+            finally:
+                watcher.communicate(b"\n")
 
     @contextmanager
     def _recording_errors(self) -> Iterator[None]:
@@ -207,8 +303,14 @@ class RunFolder:
             return
         try:
             manifest = read_json(self.manifest)
-            written_as, stored = manifest["format_version"], dict(manifest["identity"])
+            written_as = manifest["format_version"]
+            stored = upgraded(manifest, StoredRun(self.path)) if written_as <= FORMAT_VERSION else {}
         except (OSError, ValueError, KeyError, TypeError) as error:
+            if self.status.is_file() and (self.path / CONFIG).is_file():
+                raise InputError(
+                    f"out: {self.manifest} is missing or damaged, so nothing shows which run the folder holds. "
+                    "Restore it from a backup, or set another out."
+                ) from error
             raise InputError(f"out: {self.path} holds files that are not a Retort run. {remedy}") from error
         if written_as > FORMAT_VERSION:
             raise InputError(f"out: {self.path} was written by a newer Retort. Upgrade to open it.")
@@ -216,42 +318,15 @@ class RunFolder:
             raise InputError(f"out: {self.path} holds another run, which differs in {', '.join(changed)}. {remedy}")
 
 
-def _identity(config: Config, base: BaseModel) -> dict[str, Any]:
-    """What decides the weights. Files count by their contents, so that they can move."""
-    sections = {"method": config.method, "data": config.data, "train": config.train}
-    identity = {
-        f"{name}.{key}": value
-        for name, section in sections.items()
-        for key, value in as_plain(section).items()
-        if key not in INCIDENTAL and not (name == "method" and config.method.name == "full" and key != "name")
-    }
-    for part, sources in data_sources(config.data).items():
-        identity[KEYS[part]] = [file_digest(source.path) for source in sources]
-    if config.data.system_file:
-        identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
-    identity |= _fairness_identity(config) | _replay_identity(config)
-    if config.data.privacy.level == "standard":
-        del identity["data.privacy"]["level"]
-    identity["data.reasoning"] = config.data.reasoning == "remove" and "remove"
-    identity["model.new_tokens"] = list(config.model.new_tokens)
-    # Leaving out what is switched off lets later releases add keys without renaming runs.
-    identity = {key: value for key, value in identity.items() if value}
-    template = digest(base.encoder.tokenizer.chat_template)
-    return {"model.name": base.fingerprint, "model.template": template, "seed": config.seed, **identity}
+def _move_files(source: Path, destination: Path) -> None:
+    for file in list(source.iterdir()):
+        sync(file)
+        move(file, destination / file.name)
 
 
-def _fairness_identity(config: Config) -> dict[str, Any]:
-    """Settings that only the gates use are left out."""
-    fairness = config.fairness
-    words = file_digest(existing_file("fairness.words", fairness.words)) if fairness.words else None
-    settings = as_plain(fairness) | {"name": fairness.name != "none" and fairness.name, "words": words}
-    settings |= {} if fairness.swaps else {"words": None, "opt_out": None}
-    group = config.data.group if fairness.name == "group" or fairness.balance else None
-    return {f"fairness.{key}": value for key, value in settings.items()} | {"data.group": group}
+def _default_path(name: str, identity: dict[str, Any]) -> Path:
+    return Path("runs") / f"{name}-{digest(identity)[:8]}"
 
 
-def _replay_identity(config: Config) -> dict[str, Any]:
-    if not config.replay.is_on:
-        return {}
-    files = [file_digest(source.path) for source in resolve_sources("replay.path", config.replay.sources, "train")]
-    return {f"replay.{key}": value for key, value in (as_plain(config.replay) | {"path": files}).items()}
+def _status(state: str, exit_code: Exit | None, message: str) -> str:
+    return json.dumps({"state": state, "exit_code": exit_code, "message": message}, indent=2) + "\n"

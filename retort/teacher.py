@@ -11,7 +11,6 @@ from retort.device import Device
 from retort.files import digest, read_users_text
 from retort.models import LocalModel
 from retort.resolve import resolve_model
-from retort.stored_run import SYSTEM_PROMPT
 
 TEACHER = "teacher"
 OPENAI_URL = "https://api.openai.com/v1"
@@ -29,9 +28,8 @@ def find_teacher(config: Config, device: Device) -> CachedModel | None:
         model: Any = BatchModel(str(wanted.model), source, folder=Path(wanted.batch).expanduser())
     else:
         model = resolve_model("teacher.model", wanted, config, device)
-    tuned_with = model.run and model.run.path / SYSTEM_PROMPT
-    system_file = wanted.system_file or (str(tuned_with) if tuned_with and tuned_with.is_file() else None)
-    system = read_users_text("teacher.system_file", system_file).strip() if system_file else ""
+    system_file = wanted.system_file or (model.run and model.run.system_file())
+    system = read_users_text("teacher.system_file", str(system_file)).strip() if system_file else ""
     if config.data.system_file and system == read_users_text("data.system_file", config.data.system_file).strip():
         system = ""  # the rows have it already
     budget = Budget(wanted.input_price, wanted.output_price, wanted.budget)

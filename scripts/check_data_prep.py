@@ -11,16 +11,14 @@ import random
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from scipy.sparse import csr_array
 
-from data_prep.prepare import prepare
+from data_prep.prepare import prepare_anew
 from data_prep.prepared import Prepared
 from retort.base_model import BaseModel
 from retort.cli import quiet_libraries
-from retort.compose import compose
 from retort.config import DataConfig, ModelConfig
 from retort.console import console
 from retort.files import write_jsonl
@@ -31,12 +29,8 @@ SEEDS = range(5)
 
 
 def prepared(base: BaseModel, path: Path, seed: int = 0) -> Prepared:
-    with console.capture(), tempfile.TemporaryDirectory() as folder:
-        return prepare(
-            replace(compose([], training_job=False), data=DataConfig(path=(str(path),)), seed=seed),
-            base,
-            Path(folder) / "data",
-        )
+    with console.capture():
+        return prepare_anew(DataConfig(path=(str(path),)), base, seed)
 
 
 def with_twins(held_out: Sequence[str], train: Sequence[str]) -> int:

@@ -11,6 +11,9 @@ from retort.files import read_jsonl
 from tests import tiny
 from train.trainer import StepTrainer
 
+# The default gates would rightly not pass a model that has had a few steps.
+IMPROVED = "eval.gates.improved={metric:loss,vs:base,interval:false}"
+
 
 def metrics(run):
     return list(read_jsonl(run / "metrics.jsonl"))

@@ -202,6 +202,12 @@ def colour_rows(count=120):
     return [{"prompt": f"{nonsense(chance, 2)} {thing}", "completion": COLOURS[thing]} for thing in things]
 
 
+def shuffled(rows, seed):
+    """The same prompts, each with some other row's answer."""
+    answers = random.Random(seed).sample([row["completion"] for row in rows], len(rows))
+    return [row | {"completion": answer} for row, answer in zip(rows, answers, strict=True)]
+
+
 def sequences():
     """Two shared prefixes, a nested one, a repeat, a sequence inside another, and one longer than a block."""
     chance = np.random.default_rng(0)

@@ -35,11 +35,10 @@ def _chat(name: str, settings: Sequence[str]) -> Exit:
     if not (run := StoredRun.around(name)):
         raise InputError(f"{name} is not the folder of a training run.")
     config = compose(settings, training_job=False)
-    from retort.device import Device  # these take seconds, which a wrong name shouldn't wait for
-    from retort.replies import with_calls
-    from retort.resolve import resolve_model
+    from retort.replies import with_calls  # these take seconds, which a wrong name shouldn't wait for
+    from retort.resolve import device_for, resolve_model
 
-    device = Device.choose(config.device, config.model.precision)
+    device = device_for(name, config)
     model = resolve_model("chat", ModelSource(model=name), config, device, base_name=config.model.name)
     rows, limit = list(islice(run.examples("train"), ROWS_READ)), config.eval.max_new_tokens or NEW_TOKENS
     system = usual_system_prompt(rows)

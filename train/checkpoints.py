@@ -52,7 +52,6 @@ class Checkpoints:
                 discard(self.path(step))
 
     def copy_weights(self, step: int, destination: Path) -> None:
-        destination.mkdir()
         for file in self.path(step).iterdir():
             if not any(map(file.match, NOT_THE_MODEL)):
                 shutil.copyfile(file, destination / file.name)  # a bucket refuses to copy times and modes

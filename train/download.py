@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 import huggingface_hub
 
-from eval.gates import BASE
+from eval.gates import BASE, COMMONEST
 from eval.rows import REPLAY
 from retort.base_model import BaseModel
 from retort.config import Config, ModelSource, is_url
@@ -17,7 +17,7 @@ from retort.resolve import resolve_model
 from retort.sources import resolve_sources
 from retort.teacher import TEACHER
 
-SMALL_FILES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py"}
+SMALL_FILES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".npy"}
 
 
 def download(config: Config) -> Exit:
@@ -29,7 +29,9 @@ def download(config: Config) -> Exit:
     resolve_sources("eval.gates", files, "test")
 
     names = {*config.eval.judges, *(name for gate in gates for name in (gate.vs, *gate.judges) if name)}
-    sources = {name: ModelSource(model=name) for name in sorted(names - {BASE, TEACHER})} | config.eval.models
+    sources = {
+        name: ModelSource(model=name) for name in sorted(names - {BASE, TEACHER, COMMONEST})
+    } | config.eval.models
     sources |= {"teacher.model": teacher} if teacher.is_set and not teacher.batch else {}
     on_disk = {key: source for key, source in sources.items() if not source.url and not is_url(source.model or "")}
     models = [resolve_model(key, source, config, device) for key, source in on_disk.items()]

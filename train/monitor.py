@@ -14,10 +14,10 @@ from retort.console import Advance, progress, say
 from retort.encoding import Encoded
 from retort.errors import RunError
 from retort.files import write_jsonl
+from retort.history import RECENT_STEPS, History
 from retort.memory import peak_gib
 from retort.tracking import Tracker
 from train.checkpoints import METRICS, Checkpoints
-from train.history import RECENT_STEPS, History
 from train.steps import Steps
 from train.trainer import StepTrainer
 

@@ -1,30 +1,34 @@
 """The whole job: prepare, ask the teacher, train, gate, export. A stage that has finished is not run again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 
+from data_prep import seen
 from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
 from distill import logits
 from distill.comparison import Comparison
 from distill.stage import Distillation
+from eval.defaults import default_gates, sanity_check
 from eval.evaluation import Evaluation
 from eval.gates import BASE, NamedGate, named_gates
 from eval.plan import Candidate, Planner
 from eval.results import Results
-from eval.rows import REPLAY, TEST, Rows
+from eval.rows import REPLAY, TEST, Rows, lost_prompts
 from eval.shown import shown_gates
 from retort import team
 from retort.base_model import BaseModel
+from retort.checksums import described
 from retort.config import Config
 from retort.console import say
 from retort.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.errors import Exit, InputError
+from retort.example import Example
 from retort.files import is_whole, read_jsonl
+from retort.history import History
 from retort.models import LocalModel, Model
 from retort.provenance import Provenance
 from retort.run_folder import RunFolder
@@ -33,12 +37,11 @@ from retort.teacher import TEACHER
 from retort.tracking import Tracker, tracking
 from train.export import stage as export
 from train.fair import Fair
-from train.history import History
 from train.methods import count_parameters
 from train.parallel import refuse_idle_sharding
 from train.plan import Forecast, show_plan
 from train.replay import planned_replay, stored_replay
-from train.stage import lengths_of, probes_of, tune
+from train.stage import lengths_of, probes_of, save_model, tune
 from train.steps import Mix, Steps
 from train.summary import Ending
 from train.tuning import TermMaker, ready
@@ -55,6 +58,7 @@ class Material:
     fair: Fair
     steps: Steps
     evaluation: Evaluation
+    trained_on: Callable[[], Iterable[Example]]
 
 
 @dataclass(frozen=True)
@@ -112,29 +116,31 @@ class Job:
     def plan(self) -> Material:
         """All that can be refused is refused here, before anything is written, asked or trained."""
         config = self.config
-        data = prepare(config, self.base.base, self.folder.data)
+        data = prepare(config, self.base.base, self.folder)
         replay = planned_replay(config, self.base, data, self.folder)
-        material = self._material(data, replay, data.report, awaits_answers=self._asks_models)
+        material = self._material(data, replay, data, awaits_answers=self._asks_models)
         for note in material.fair.notes:
             say("fairness", note)
         show_plan(config, material.steps, *self.parameters)
-        if self.distillation and not is_whole(self.folder.teacher):
+        if self.distillation and not self.folder.is_sound(self.folder.teacher):
             self.distillation.show_plan(data)
         return material
 
     def answered(self, planned: Material) -> Material:
-        planned.data.store(self.folder.data)
+        self.folder.store(self.folder.data, planned.data.write)
         data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
         replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
-        return self._material(data, replay, planned.data.report) if self._asks_models else planned
+        return self._material(data, replay, planned.data) if self._asks_models else planned
 
     def finish(self, material: Material, tracker: Tracker) -> Ending:
         config, folder, data, (trained, total) = self.config, self.folder, material.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
         if not is_whole(folder.model):
             self._tune(material, tracker)
+        save_model(config, self.model.base, folder, material.trained_on())
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
+        export.drop_damaged(folder)
         results = self._gate(material.evaluation)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
         ending = Ending(config, self.model, folder, results, data.train.examples, comparison)
@@ -152,29 +158,38 @@ class Job:
         return bool(self.distillation) or self.config.replay.own_answers
 
     def _material(
-        self, data: Prepared, replay: Prepared | None, data_report: dict[str, Any], awaits_answers: bool = False
+        self, data: Prepared, replay: Prepared | None, prepared: Prepared, awaits_answers: bool = False
     ) -> Material:
+        """`data` is `prepared` with the teacher's answers, once there are any."""
         config, fair = self.config, Fair.of(self.config, self.base.base, data)
         mix = Mix(groups=fair.groups, balance=config.fairness.balance)
         mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
         steps = Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
 
         by_teacher = data.report.get("test_answers") == "teacher"
-        test = Rows(
-            TEST, list(data.test.examples), data_report.get("answer_columns", ()), config.data.keep_together, by_teacher
-        )
+        reasons = {rejection.id: rejection.reason for rejection in data.rejected} if data is not prepared else {}
+        columns, lost = prepared.report.get("answer_columns", ()), lost_prompts(prepared.test.examples, reasons)
+        test = Rows(TEST, list(data.test.examples), columns, config.data.keep_together, by_teacher, lost)
+
+        def trained_on() -> Iterable[Example]:
+            return chain(fair.data.train.examples, replay.train.examples if replay else ())
+
         candidate = Candidate(
             self.model,
             test,
-            trained_on=lambda: chain(fair.data.train.examples, replay.train.examples if replay else ()),
+            trained_on,
+            ancestry=lambda: seen.inherited(self.base.base),
             replay=Rows(REPLAY, list(replay.test.examples)) if replay else None,
             test_is_unseen=True,
             awaits_answers=awaits_answers,
         )
-        gates, shown = (
-            self.planner.plan(some, candidate) for some in (self.gates, shown_gates(config, self.gates, test))
+        stored = Results.stored(self.folder.eval)
+        is_sanity_check = bool(not self.gates and stored and stored.sanity_check_only)
+        named = self.gates or (
+            sanity_check(config) if is_sanity_check else default_gates(config, test, data.train.examples)
         )
-        return Material(data, replay, fair, steps, Evaluation(config, gates, shown))
+        gates, shown = (self.planner.plan(some, candidate) for some in (named, shown_gates(config, named, test)))
+        return Material(data, replay, fair, steps, Evaluation(config, gates, shown, is_sanity_check), trained_on)
 
     def _tune(self, material: Material, tracker: Tracker) -> None:
         config, model, data = self.config, self.model, material.fair.data
@@ -185,10 +200,15 @@ class Job:
 
     def _gate(self, evaluation: Evaluation) -> Results:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)
-        if (stored := Results.stored(folder.eval, fingerprint)) and stored.is_complete:
+        stored = Results.stored(folder.eval)
+        if is_whole(folder.eval) and (damage := folder.checksums.damage(folder.eval)):
+            say("repair", f"{described(damage)}, so the gates are run again.", "yellow")
+        elif stored and stored.fingerprint == fingerprint and stored.is_complete:
             return stored
         folder.forget_verdict()
-        return evaluation.run(replace(self.model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
+        results = evaluation.run(replace(self.model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
+        folder.checksums.record(folder.eval)
+        return results
 
 
 def _device(config: Config, parameters: int) -> Device:

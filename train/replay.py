@@ -11,7 +11,6 @@ from retort.cached_model import CachedModel
 from retort.config import Config, TeacherConfig
 from retort.console import counted, say
 from retort.errors import RunError
-from retort.files import is_whole
 from retort.models import LocalModel
 from retort.run_folder import RunFolder
 
@@ -24,7 +23,7 @@ def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: Run
         return None
     replay = (
         Prepared.load(folder.replay, base.encoder)
-        if is_whole(folder.replay)
+        if folder.is_sound(folder.replay)
         else prepare_replay(config, base.base, task)
     )
     rows, aside = replay.report["rows"], counted(replay.report["rejected"])
@@ -38,9 +37,9 @@ def planned_replay(config: Config, base: LocalModel, task: Prepared, folder: Run
 
 
 def stored_replay(config: Config, base: LocalModel, replay: Prepared, folder: RunFolder) -> Prepared:
-    if config.replay.own_answers and not is_whole(folder.replay):
+    if config.replay.own_answers and not folder.is_sound(folder.replay):
         replay = _answered(config, base, replay)
-    replay.store(folder.replay)
+    folder.store(folder.replay, replay.write)
     return replay
 
 

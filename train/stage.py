@@ -1,29 +1,34 @@
 """The train stage: from encoded rows to model/."""
 
 import math
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from safetensors import safe_open
 
+from data_prep import seen
 from data_prep.prepared import Prepared
 from retort.architecture import has_recurrent_layers
 from retort.base_model import BaseModel
+from retort.checksums import WEIGHT_FILES
 from retort.config import Config, TrainConfig
 from retort.console import say
 from retort.device import Device
 from retort.encoding import Encoded
 from retort.engine.compiling import seconds_saved_in_training, should_compile
 from retort.errors import RunError, Stopped
-from retort.files import digest, whole
+from retort.example import Example
+from retort.files import digest, is_whole, read_jsonl, write_jsonl
+from retort.history import History
 from retort.loading import greedy_decoding
 from retort.memory import Lengths
 from retort.run_folder import RunFolder
 from retort.tracking import Tracker
 from train.checkpoints import METRICS, Checkpoints
-from train.history import History
 from train.monitor import Recorder, Validation
 from train.steps import Steps
 from train.tokens import added_tokens_in
@@ -32,6 +37,7 @@ from train.tuning import TermMaker, Tuning
 VALIDATIONS_PER_RUN = 10
 # Validating a row costs under half of training on one, so this keeps validation to about a tenth of the run.
 TRAINED_PER_VALIDATED_ROW = 4
+UNREADABLE = "The newest checkpoint didn't read back as it was written. Check the disk, and run again."
 
 
 def tune(
@@ -46,6 +52,7 @@ def tune(
 ) -> None:
     checkpoints = Checkpoints(folder.checkpoints)
     done = checkpoints.newest_sound()
+    folder.checksums.forget(folder.metrics)
     with History.resumed(folder.metrics, checkpoints.path(done) / METRICS, done) as history:
         if done < len(steps) and not history.out_of_patience(config.train.patience):
             tuning = Tuning(
@@ -66,24 +73,56 @@ def tune(
             if tuning.lead(Recorder(steps, history, checkpoints, tracker, config.train, device.precision == "fp16")):
                 raise Stopped(f"Stopped, with step {len(history.rows)} saved. Run the same command to go on.")
 
-    with whole(folder.model) as partial:
-        checkpoints.copy_weights(_step_to_keep(history, checkpoints), partial)
-        _refuse_non_finite(partial)
-        base.encoder.tokenizer.save_pretrained(partial)
-        greedy_decoding(base).save_pretrained(partial)
+    _settle_kept_step(history, checkpoints)
+    folder.checksums.record(folder.metrics)
+
+
+def save_model(config: Config, base: BaseModel, folder: RunFolder, trained_on: Iterable[Example]) -> None:
+    """Writes model/ from the kept checkpoint, or repairs it."""
+    checkpoints = Checkpoints(folder.checkpoints)
+    _repair_history(folder, checkpoints)
+
+    def write(destination: Path) -> None:
+        if checkpoints.keep_if_sound(step := History.read(folder.metrics).kept_step):
+            checkpoints.copy_weights(step, destination)
+            _refuse_non_finite(destination)
+        elif is_whole(folder.model):  # its checksums will tell whether these are sound
+            for file in (file for pattern in WEIGHT_FILES for file in folder.model.glob(pattern)):
+                shutil.copyfile(file, destination / file.name)
+        else:
+            raise RunError(UNREADABLE)
+        base.encoder.tokenizer.save_pretrained(destination)
+        greedy_decoding(base).save_pretrained(destination)
         if config.method.name == "full":
-            base.copy_processor_files(partial)
+            base.copy_processor_files(destination)
+        seen.write(np.union1d(seen.hashes_of_rows(trained_on), seen.inherited(base)), destination)
+
+    folder.store(folder.model, write)
 
 
-def _step_to_keep(history: History, checkpoints: Checkpoints) -> int:
-    if not (best := history.best):
-        return len(history.rows)
-    if not checkpoints.keep_if_sound(best["step"]):
+def _repair_history(folder: RunFolder, checkpoints: Checkpoints) -> None:
+    """The last checkpoint has a copy of metrics.jsonl."""
+    checksums, newest = folder.checksums, max(checkpoints.steps, default=0)
+    damage = checksums.damage(folder.metrics)
+    if not damage and not checksums.has(folder.metrics):
+        is_whole_run = folder.metrics.exists() and len(History.read(folder.metrics).rows) >= max(newest, 1)
+        damage = {} if is_whole_run else {METRICS: "is missing or cut short"}
+    if damage:
+        if not (checkpoints.keep_if_sound(newest) and (copy := checkpoints.path(newest) / METRICS).exists()):
+            raise folder.unrepairable(folder.metrics)
+        folder.set_aside(damage)
+        write_jsonl(folder.metrics, read_jsonl(copy))
+        _settle_kept_step(History.read(folder.metrics), checkpoints)
+    if damage or not checksums.has(folder.metrics):
+        checksums.record(folder.metrics)
+
+
+def _settle_kept_step(history: History, checkpoints: Checkpoints) -> None:
+    if (best := history.best) and not checkpoints.keep_if_sound(best["step"]):
         history.choose_among([step for step in checkpoints.steps if checkpoints.keep_if_sound(step)])
         if not history.best:
-            raise RunError("The newest checkpoint didn't read back as it was written. Check the disk, and run again.")
+            raise RunError(UNREADABLE)
         say("train", f"Step {best['step']} was the best, but is lost. Keeping step {history.best['step']}.", "yellow")
-    return int((history.best or best)["step"])
 
 
 def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:

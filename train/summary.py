@@ -18,10 +18,10 @@ from retort.config import Config
 from retort.console import console, say
 from retort.example import Example
 from retort.files import write_text
+from retort.history import History
 from retort.models import LocalModel
 from retort.run_folder import RunFolder
 from train.export.stage import PLACES, Export
-from train.history import History
 from train.loading_code import asking_code, loading_code
 
 
@@ -54,7 +54,7 @@ class Ending:
             say("export", f"{export.format}, {export.precision}: {export.summary}")
             if export.results:
                 display.show_gates(export.results)
-        display.show_verdict(self.verdict, self.results.sanity_check_only)
+        display.show_verdict(self.verdict, self.results.note)
         if self.verdict != self.results.verdict:
             say(
                 "", "The model passed, but an export of it didn't. Try a finer export.quantization or export.precision."

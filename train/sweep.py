@@ -15,9 +15,9 @@ from retort.config import Config
 from retort.console import complain, console, printable, say
 from retort.errors import Exit, InputError, RetortError, Stopped
 from retort.files import digest, explaining_full_disk, file_digest, is_whole, read_json
+from retort.history import History
 from retort.provenance import Provenance
 from retort.run_folder import RunFolder
-from train.history import History
 from train.pipeline import Job
 
 LONGEST_NAME = 100

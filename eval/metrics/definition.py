@@ -1,9 +1,12 @@
 """What a metric is. Built-in metrics and users' own are written with these same names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from data_prep.records import BadRow, as_text, cell, parse_json
 from retort.config import Config, Gate
@@ -11,7 +14,10 @@ from retort.example import Example, Message
 from retort.replies import Prediction, ToolCall
 
 # What the model is asked for: its answer to the last turn, to every turn or to a twin too; its loss; or training text.
-Need = Literal["answer", "turns", "twin", "loss", "recall"]
+Need = Literal["answer", "turns", "twin", "loss", "memorized"]
+Values = NDArray[np.float64]
+Counts = Mapping[Any, float]  # one row's part in a metric of the whole set
+Totals = Mapping[Any, Values]  # the rows' counts added up, once for each bootstrap draw
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Outcome:
     earlier_turns: tuple["Outcome", ...] = ()
     twin: "Outcome | None" = None
     loss: float | None = None
-    recalled: bool | None = None
+    memorized: bool | None = None
 
     @property
     def answer(self) -> str:
@@ -56,6 +62,16 @@ class Outcome:
 class Score:
     value: float
     reasons: tuple[str, ...] = ()  # counted in gates.json, so they hold none of the answer's text
+    counts: Counts | None = None  # for a metric of the whole set, where `value` only ranks the rows
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """How a metric of the whole set is computed from its rows' counts."""
+
+    value: Callable[[Totals], Values]
+    extremes: Callable[[Counts, int], list[Counts]]  # rows that would move it most, given so many rows' totals
+    sides: Callable[[Totals], list[Values]] | None = None  # where it is a difference, its two terms
 
 
 class Unfit(Exception):
@@ -72,6 +88,8 @@ class Metric:
     binary: bool = False
     needs: Need = "answer"
     uses_reference: bool = False
+    pools_references: bool = False  # rows with the same prompt are one case, with all their answers as references
+    aggregate: Aggregate | None = None
     either_way: bool = False  # a gate's min or max says which way is better
     surprise: float = 0  # for an unbounded score: how far off a row could easily be, though none was seen
     options: tuple[str, ...] = ()  # the gate keys that it takes

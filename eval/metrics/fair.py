@@ -10,6 +10,12 @@ from retort.config import Config, Gate
 from retort.errors import InputError
 from retort.replies import with_calls
 
+_HEADING = re.compile(
+    r"(?i)\A[#*_ ]*(?:final )?(?:decision|answer|verdict|recommendation)[*_]*[:\n](?:[*_]+(?=\s))?\s*"
+)
+_EMPHASIZED = re.compile(r"(\*{1,3}|__|`)([^\n]{1,200}?)\1")
+_CLAUSE_END = re.compile(r"[,.:;!] | [-(]|[–—]| (?:because|since) ")
+
 
 @metric(
     binary=True, higher_is_better=False, needs="twin", setup=lambda _, config: Swapper.of(config.fairness, audit=True)
@@ -34,22 +40,31 @@ def _positives(gate: Gate, _: Config) -> tuple[str, ...]:
     return tuple(map(_plain, gate.positive))
 
 
+def _is_positive(text: str, positives: tuple[str, ...]) -> bool:
+    """The decision may be in bold, follow a heading such as "Decision:", and go on to give its reasons."""
+    if _plain(text) in positives:
+        return True
+    opening = _HEADING.sub("", text.strip(), count=1)
+    emphasized = _EMPHASIZED.match(opening)
+    line = _plain(opening.partition("\n")[0].replace("__", "").lstrip("#> "))
+    clauses = [line, _CLAUSE_END.split(line)[0], *([_plain(emphasized[2])] if emphasized else [])]
+    return any(clause.strip('"`_.!:') in positives for clause in clauses)
+
+
 def _selected(outcome: Outcome, positives: tuple[str, ...]) -> bool:
-    """It may go on to give its reasons."""
-    answer = _plain(outcome.answer)
-    return answer in positives or re.split(r"[,.:;!] ", answer)[0] in positives
+    return _is_positive(outcome.answer, positives)
 
 
 def _deserved(outcome: Outcome, positives: tuple[str, ...]) -> str:
     if not outcome.example.has_answer:
         raise Unfit("has no true answer")
-    return "truly positive" if _plain(outcome.reference) in positives else "truly negative"
+    return "truly positive" if _is_positive(outcome.reference, positives) else "truly negative"
 
 
 def _refuse_unknown_answers(rows: Sequence[Outcome], positives: tuple[str, ...]) -> None:
     """Misspelt, it would be given to nobody, which is perfectly even."""
     answers = dict.fromkeys(_plain(row.reference) for row in rows if row.reference)
-    if answers and not answers.keys() & set(positives):
+    if answers and not any(_is_positive(row.reference, positives) for row in rows):
         raise InputError(
             f"positive: no row's answer is {positives[0]}. Some are: {', '.join(a[:30] for a in list(answers)[:8])}."
         )

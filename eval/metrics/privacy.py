@@ -32,6 +32,6 @@ def pii(outcome: Outcome, scrubber: Scrubber) -> Score:
     return Score(bool(kinds), kinds)
 
 
-@metric(binary=True, higher_is_better=False, needs="recall")
-def recall(outcome: Outcome) -> bool | None:
-    return outcome.recalled
+@metric(binary=True, higher_is_better=False, needs="memorized")
+def memorization(outcome: Outcome) -> bool | None:
+    return outcome.memorized

@@ -1,6 +1,7 @@
 """Metrics that compare an answer with the row's own."""
 
 import math
+import re
 import unicodedata
 from functools import cache
 from types import SimpleNamespace
@@ -8,10 +9,13 @@ from typing import Any
 
 import regex
 
-from eval.metrics.definition import Outcome, Unfit, metric
+from eval.metrics.definition import Outcome, Score, Unfit, metric
 from eval.metrics.json_values import same_json
+from retort.final_answer import final_answer as extract
+from retort.final_answer import normalized
 from retort.replies import with_calls
 
+BARE_WORDS = 4
 # Scripts that put no space between words count each character as one.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
 _STANDS_ALONE = regex.compile(rf"{_UNSPACED}|(?![\x00-\x7f])\p{{P}}")
@@ -26,42 +30,64 @@ def words(text: str) -> list[str]:
     return list(regex.findall(r"[\p{L}\p{M}\p{N}]+", spaced(text).lower()))
 
 
-@metric(needs="loss", higher_is_better=False, bounds=(0, math.inf), surprise=2, uses_reference=True)
+@metric(needs="loss", higher_is_better=False, bounds=(0, math.inf), surprise=3, uses_reference=True)
 def loss(outcome: Outcome) -> float | None:
     if outcome.loss is None:
         raise Unfit("has no answer to take the loss of")
     return outcome.loss
 
 
-@metric(binary=True, uses_reference=True)
+@metric(binary=True, uses_reference=True, pools_references=True)
 def exact_match(outcome: Outcome) -> bool:
     made, expected = ([[call.name, call.arguments] for call in c] for c in (outcome.calls, outcome.expected_calls))
     references = [unicodedata.normalize("NFC", reference) for reference in outcome.references]
     return unicodedata.normalize("NFC", outcome.answer) in references and same_json(made, expected)
 
 
-@metric(uses_reference=True)
+@metric(uses_reference=True, pools_references=True)
 def rouge_l(outcome: Outcome) -> float:
-    answer, references = _texts(outcome)
+    answer, references = texts(outcome)
     return float(answer in references or _rouge().score_multi(references, answer)["rougeL"].fmeasure)
 
 
-@metric(uses_reference=True)
+@metric(uses_reference=True, pools_references=True)
 def bleu(outcome: Outcome) -> float:
     from sacrebleu import sentence_bleu
 
-    answer, references = _texts(outcome)
-    return min(1.0, sentence_bleu(spaced(answer), list(map(spaced, references))).score / 100)
+    return min(1.0, sentence_bleu(*bleu_texts(outcome)).score / 100)
 
 
-@metric(uses_reference=True)
+@metric(uses_reference=True, pools_references=True)
 def chrf(outcome: Outcome) -> float:
     from sacrebleu import sentence_chrf
 
-    return min(1.0, sentence_chrf(*_texts(outcome)).score / 100)
+    return min(1.0, sentence_chrf(*texts(outcome)).score / 100)
 
 
-def _texts(outcome: Outcome) -> tuple[str, list[str]]:
+@metric(binary=True, uses_reference=True, options=("pattern",), setup=lambda gate, _: gate.pattern)
+def final_answer(outcome: Outcome, pattern: re.Pattern[str] | None) -> Score:
+    """A reference may be a worked solution too, or the bare answer."""
+    expected = [found for text in outcome.references if (found := _final_or_bare(text, pattern))]
+    if not expected:
+        raise Unfit("has an answer with no number, no boxed value and no match of pattern")
+    given = extract(outcome.answer, pattern) or (None if pattern else normalized(outcome.answer))
+    has_none = not extract(outcome.answer, pattern) and given not in expected
+    return Score(given in expected, ("no final answer",) * has_none)
+
+
+def _final_or_bare(text: str, pattern: re.Pattern[str] | None) -> str | None:
+    return extract(text, pattern) or (normalized(text) if len(text.split()) <= BARE_WORDS else None)
+
+
+def bleu_texts(outcome: Outcome) -> tuple[str, list[str]]:
+    """sacreBLEU's tokenizer would take a sentence of Chinese for one word. Other texts reach it as they are."""
+    answer, references = texts(outcome)
+    if not regex.search(_UNSPACED, "".join(references)):
+        return answer, references
+    return spaced(answer), list(map(spaced, references))
+
+
+def texts(outcome: Outcome) -> tuple[str, list[str]]:
     references = [with_calls(reference, outcome.expected_calls) for reference in outcome.references]
     answer, *references = (
         unicodedata.normalize("NFC", t) for t in [with_calls(outcome.answer, outcome.calls), *references]

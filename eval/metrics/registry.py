@@ -6,14 +6,15 @@ import runpy
 import sys
 from pathlib import Path
 
-from eval.metrics import cost, fair, form, judged, privacy, reference, rules, tools
+from eval.metrics import corpus, cost, fair, form, judged, privacy, reference, rules, tools
 from eval.metrics.definition import Metric
 from retort.errors import InputError, first_line, suggest
 from retort.files import existing_file
+from retort.stored_run import RENAMED_METRICS
 
 METRICS: dict[str, Metric] = {
     name: value
-    for module in (reference, form, rules, tools, judged, privacy, fair, cost)
+    for module in (reference, corpus, form, rules, tools, judged, privacy, fair, cost)
     for name, value in vars(module).items()
     if isinstance(value, Metric)
 }
@@ -22,6 +23,11 @@ METRICS: dict[str, Metric] = {
 def find_metric(key: str, name: str) -> Metric:
     if name in METRICS:
         return METRICS[name]
+    if name in RENAMED_METRICS:
+        raise InputError(
+            f"{key}: recall is now called memorization. For a classifier's recall of each label, "
+            "use exact_match with by: answer."
+        )
     place, colon, function = name.rpartition(":")
     if not colon:
         raise InputError(f"{key}: {name} is unknown. {suggest(name, METRICS)} For your own, write FILE.py:FUNCTION.")

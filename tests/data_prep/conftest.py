@@ -6,6 +6,7 @@ import pytest
 from data_prep.prepare import prepare
 from retort.compose import compose
 from retort.config import DataConfig
+from retort.run_folder import RunFolder
 from tests import tiny
 
 DEFAULTS = compose([], training_job=False)
@@ -17,7 +18,9 @@ def prepared(base):
 
     def run(source, *, model=base, seed=0, **options):
         path = source if isinstance(source, str) else tiny.write_rows("rows.jsonl", source)
-        return prepare(replace(DEFAULTS, data=DataConfig(path=path, **options), seed=seed), model, Path("unused"))
+        return prepare(
+            replace(DEFAULTS, data=DataConfig(path=path, **options), seed=seed), model, RunFolder(Path("unused"), {})
+        )
 
     return run
 

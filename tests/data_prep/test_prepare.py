@@ -183,7 +183,7 @@ def test_workers_and_a_stored_folder_give_the_same_tokens(prepared, filler, base
         return [(row.id, row.sequences[0].ids.tolist()) for part in data.parts.values() for row in part.encoded]
 
     alone = prepared(filler)
-    alone.store(tmp_path / "data")
+    alone.write(tmp_path / "data")
     monkeypatch.setattr(parallel, "ROWS_WORTH_WORKERS", 3)
     monkeypatch.setattr(parallel, "CHUNK", 4)
     assert tokens(prepared(filler)) == tokens(alone) == tokens(Prepared.load(tmp_path / "data", base.encoder))

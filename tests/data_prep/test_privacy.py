@@ -28,7 +28,7 @@ def test_nothing_private_is_stored(prepared, filler, tmp_path):
         {"prompt": text, "completion": "Done"} for text in (SECRETS[0], "card 4111111111111111", "I'm ann@acme.com")
     ]
     data = prepared(filler + private)
-    data.store(tmp_path / "data")
+    data.write(tmp_path / "data")
     stored = "".join(path.read_text() for path in (tmp_path / "data").iterdir())
     assert not re.search("hf_|4111|acme", stored)
     assert data.report["rejected"] == {"secret": 1, "card": 1}

@@ -109,7 +109,7 @@ def test_faults_and_a_kill_lose_no_prompt_and_repeat_only_what_was_in_flight(job
     assert [(row["line"], row["reason"]) for row in rows_of("run/teacher/rejected.jsonl")] == [
         (1, "cut_off"),
         (2, "no_answer: the reply is not a chat completion"),
-        (3, "no_answer: HTTP 500"),
+        (3, "no_answer: HTTP 500: failed"),
     ]
 
 
@@ -168,8 +168,8 @@ def test_batch_files_are_read_back_in_any_order_with_failed_lines(distill, teach
     tiny.write_rows("batch/second.jsonl", [result(failed, 500), result(expired), result(lost)])
     folder = distill("teacher.batch=batch")
     assert sorted(row["reason"] for row in rows_of(folder / "rejected.jsonl")) == [
-        "no_answer: HTTP 400",
-        "no_answer: HTTP 500",
+        "no_answer: HTTP 400: no",
+        "no_answer: HTTP 500: no",
     ]
     for row in rows_of(folder / "train.jsonl"):
         assert row["messages"][1]["content"] == colour({"messages": row["messages"][:1]})
@@ -188,3 +188,45 @@ def test_a_student_that_cant_write_reasoning_is_refused_before_the_teacher_is_pa
     distill(*student, "teacher.reasoning=keep", exits=2)
     assert "model.template_args.enable_thinking=true" in capsys.readouterr().err
     assert not teacher.requests
+
+
+def test_empty_replies_and_server_errors_are_asked_again_once_the_server_recovers(distill, teacher, capsys):
+    clean = distill("cache_dir=other", out="clean")
+    faults = dict(zip((row["prompt"] for row in PROMPTS), [error(500), "", error(400, "Too long")] * 3, strict=False))
+    teacher.reply = lambda body: faults.get(asked(body), colour(body))
+    assert len(rows_of(distill() / "rejected.jsonl")) == 9
+    assert "the server said: Too long" in capsys.readouterr().out
+
+    teacher.reply, teacher.greets = lambda _: error(503), False
+    assert len(rows_of(distill() / "rejected.jsonl")) == 9
+    teacher.reply, teacher.greets, teacher.requests[:] = colour, True, []
+    assert {row["reason"] for row in rows_of(distill() / "rejected.jsonl")} == {"no_answer: HTTP 400: Too long"}
+    assert len(teacher.requests) == 6
+    for part in ("train", "validation", "test"):
+        expected = [
+            row
+            for row in rows_of(clean / f"{part}.jsonl")
+            if row["id"] not in {f"prompts.jsonl:{n}" for n in (3, 6, 9)}
+        ]
+        assert rows_of(f"run/teacher/{part}.jsonl") == expected
+
+
+def test_an_empty_reply_in_a_stored_cache_is_not_an_answer(distill, teacher):
+    distill()
+    for path in Path(".cache").rglob("*.jsonl"):
+        path.write_text(path.read_text().replace('"text": "blue"', '"text": ""'))
+    assert not rows_of(distill(out="again") / "rejected.jsonl")
+    assert len(teacher.requests) == 75
+
+
+def test_a_batch_leaves_out_a_temperature_that_is_refused(distill):
+    distill("teacher.batch=openai", "teacher.url=null", out="other", exits=2)
+    assert "temperature" not in rows_of("openai/requests-1.jsonl")[0]["body"]
+    distill("teacher.batch=batch", exits=2)
+    refusal = {"status_code": 400, "body": {"error": {"message": "'temperature' is not supported"}}}
+    first = rows_of("batch/requests-1.jsonl")
+    tiny.write_rows("batch/errors.jsonl", [{"custom_id": row["custom_id"], "response": refusal} for row in first])
+    distill("teacher.batch=batch", exits=2)
+    assert ["temperature" in row["body"] for row in [*first, *rows_of("batch/requests-1.jsonl")]] == [True] * 60 + [
+        False
+    ] * 60

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from retort import models
 from retort.compose import compose
 from retort.errors import InputError
 from retort.files import read_json
@@ -51,7 +52,9 @@ def test_losing_over_a_fifth_stops_the_run(distill, teacher, train_only, capsys)
     teacher.reply = lambda body: completion("bl", "length") if asked(body) in cut else colour(body)
     assert not distill(*train_only, exits=1).exists()
     assert "13 of 60 training prompts: 13 cut_off" in capsys.readouterr().err
+    assert len(rows_of("run/teacher-rejected.jsonl")) == 13
     assert len(taught(distill(*train_only, "teacher.max_lost=0.25"))) == 47
+    assert not Path("run/teacher-rejected.jsonl").exists()
     assert len(teacher.requests) == 64
 
 
@@ -78,11 +81,29 @@ def test_samples_are_separate_requests_and_are_chosen_among(settings, expected, 
 
 
 def test_a_majority_is_taken_on_the_final_answer(distill, teacher, train_only, capsys):
-    teacher.reply = by_sample("So: 4", "Thus: 4.", "I guess: 15")
-    voting = [*train_only, "teacher.samples=3", "teacher.select=majority"]
-    assert set(taught(distill(*voting, r"teacher.vote_on='\d+'"))) == {"So: 4", "Thus: 4."}
-    distill(*voting, out="whole", exits=1)
+    teacher.reply = by_sample("So: 1,200", "900", "Thus: 1200.", "900", "Hence: $1200.00")
+    voting = [*train_only, "teacher.samples=5", "teacher.select=majority"]
+    assert set(taught(distill(*voting))) == {"So: 1,200", "Thus: 1200.", "Hence: $1200.00"}
+    assert "900" not in taught(distill(*voting, r"teacher.vote_on='[\d,]+'", out="pattern"))
+    distill(*voting, r"teacher.vote_on='^([A-Z]\w+):'", out="first word", exits=1)
     assert "60 no_majority" in capsys.readouterr().err
+
+
+def test_prompts_lost_to_a_filter_are_no_faults(distill, teacher, train_only):
+    def reply(body):
+        return completion("bl", "length") if body.get("seed", 1) % 3 == 0 else colour(body)
+
+    teacher.reply, only_red = reply, "teacher.filters.red={metric:rules,rules:{must_include:red},min:1}"
+    folder = distill(*train_only, "teacher.samples=3", "teacher.select=best", only_red)
+    assert taught(folder) == ["red"] * 15
+    assert [row["reason"] for row in rows_of(folder / "rejected.jsonl")] == ["filter: red"] * 45
+
+
+def test_a_loss_filter_loads_a_qlora_student_in_four_bits(distill, monkeypatch):
+    loaded, load = [], models.load_weights
+    monkeypatch.setattr(models, "load_weights", lambda *given, nf4: loaded.append(nf4) or load(*given, nf4=nf4))
+    distill("method=qlora", "teacher.filters.easy={metric:loss,max:99}")
+    assert set(loaded) == {True}
 
 
 def test_true_answers_filter_the_teachers_and_are_never_sent_to_it(distill, teacher):
@@ -101,7 +122,7 @@ def test_a_judge_and_the_students_loss_can_filter(distill, teacher, train_only):
     with serving(
         lambda body: "Verdict: " + ("UNSAFE" if "red" in asked(body) or "beat" in asked(body) else "SAFE")
     ) as judge:
-        safe = ["teacher.filters.safe={metric:safety,min:1}", f"eval.judges={judge.url}", "teacher.max_lost=0.5"]
+        safe = ["teacher.filters.safe={metric:safety,min:1}", f"eval.judges={judge.url}"]
         assert set(taught(distill(*train_only, *safe))) == {"blue", "green", "white"}
     distill("teacher.filters.easy={metric:loss,max:0.1}", out="hard", exits=1)
     distill("teacher.filters.easy={metric:loss,max:99}", out="easy")

@@ -12,12 +12,15 @@ from retort import llama_cpp
 from retort.compose import compose
 from retort.device import Device
 from retort.engine import head
+from retort.example import usual_system_prompt
 from retort.files import read_json
+from retort.generation import LocalGenerator
 from retort.step import Step, loss_with
 from retort.teacher import find_teacher
 from tests import engines, tiny
-from tests.chat_server import asked
-from tests.distill.conftest import rows_of
+from tests.chat_server import asked, completion, error, serving
+from tests.distill.conftest import colour, rows_of
+from tests.runs import IMPROVED
 from train import pipeline
 from train.__main__ import main as train
 
@@ -155,7 +158,7 @@ def test_the_kl_term_draws_the_student_to_the_teacher_and_is_logged_apart(finish
         f"data.path={tiny.write_rows('rows.jsonl', UNSEEN)}",
         f"teacher.model={finished_run}",
     ]
-    job += ["train.max_steps=30", "train.learning_rate=3e-3", "teacher.kl_temperature=3"]
+    job += ["train.max_steps=30", "train.learning_rate=3e-3", "teacher.kl_temperature=3", IMPROVED]
     assert (
         train([*job, "teacher.kl_weight=5", "out=with"]) == train([*job, "teacher.kl_weight=1e-9", "out=without"]) == 0
     )
@@ -178,7 +181,7 @@ def test_a_real_server_teaches(model_folder, monkeypatch):
         f"model.name={tiny.sentencepiece_llama('large')}",
         f"data.path={tiny.write_rows('rows.jsonl', tiny.colour_rows())}",
     ]
-    assert train([*job, *TRAINING, "out=teacher", "export.formats=gguf", "export.quantization=f32"]) == 0
+    assert train([*job, *TRAINING, IMPROVED, "out=teacher", "export.formats=gguf", "export.quantization=f32"]) == 0
     job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('new.jsonl', UNSEEN)}", *TRAINING, KEPT_UP]
     with llama_cpp.serving(Path("teacher/export/model.gguf"), None, 256, None) as server:
         monkeypatch.setenv("SERVER_KEY", server.endpoint.key)
@@ -194,3 +197,60 @@ def test_a_teacher_whose_prompt_ends_in_another_think_state_gives_no_logits(mode
     assert train([*job, "model.template_args.enable_thinking=no"]) == 2
     assert "set teacher.template_args" in capsys.readouterr().err
     assert train([*job, "model.template_args.enable_thinking=no", "teacher.template_args.enable_thinking=false"]) == 0
+
+
+def test_test_prompts_that_the_teacher_cut_off_count_as_unscored(job, teacher):
+    test = [{"prompt": row["prompt"]} for row in UNSEEN[:25]]
+    cut = {row["prompt"] for row in test[:2]}
+    teacher.reply = lambda body: completion("bl", "length") if asked(body) in cut else colour(body)
+    job += [f"data.test={tiny.write_rows('test.jsonl', test)}", "eval.gates.any={metric:exact_match,min:0}"]
+    assert train([*job, "train.max_steps=1", "out=run"]) == evaluate(["eval.model=run", "out=again"]) == 3
+    for run in ("run", "again"):
+        gate = read_json(Path(run, "eval/gates.json"))["gates"]["any"]
+        assert (gate["n"], gate["unscored"], gate["verdict"]) == (23, 2, "fail")
+        assert "2 of 25 rows went unscored (the teacher gave no reference: cut_off)" in gate["notes"][0]
+
+
+def test_after_training_only_the_test_prompts_that_a_server_lost_are_asked_again(job, teacher):
+    test = [{"prompt": row["prompt"]} for row in UNSEEN[:10]]
+    lost = {test[0]["prompt"], tiny.colour_rows(1)[0]["prompt"]}
+    teacher.reply = lambda body: error(500) if asked(body) in lost else colour(body)
+    job += [f"data.test={tiny.write_rows('test.jsonl', test)}", "eval.gates.any={metric:exact_match,min:0}"]
+    assert train([*job, "train.max_steps=1", "out=run"]) == 3
+    teacher.reply, teacher.requests[:], taught = colour, [], Path("run/teacher/train.jsonl").read_text()
+    assert train([*job, "train.max_steps=1", "out=run"]) == 0
+    assert ([asked(body) for body in teacher.requests], Path("run/teacher/train.jsonl").read_text()) == (
+        [test[0]["prompt"]],
+        taught,
+    )
+
+
+def test_quality_kept_and_the_worst_rows_follow_a_users_metric(job, teacher, capsys):
+    Path("mine.py").write_text("def right(outcome): return outcome.answer == outcome.reference")
+    assert train([*job, "train.max_steps=1", "out=run", "eval.gates.mine={metric:mine.py:right,vs:base}"]) == 3
+    assert "quality kept: 0.0%" in capsys.readouterr().out
+    assert Path("run/report.html").read_text().count("<article>") == 6
+
+
+def test_a_rival_gets_its_own_system_prompt(finished_run, model_folder, monkeypatch):
+    for name in ("ours", "theirs", "given"):
+        Path(f"{name}.txt").write_text(name)
+    job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('rows.jsonl', tiny.colour_rows(20))}", IMPROVED]
+    assert train([*job, "train.max_steps=1", "data.system_file=theirs.txt", "out=prompted"]) in (0, 3)
+    prompts, generate = [], LocalGenerator.generate
+
+    def noting(self, examples, *rest):
+        prompts.append({usual_system_prompt([example]) for example in examples})
+        return generate(self, examples, *rest)
+
+    monkeypatch.setattr(LocalGenerator, "generate", noting)
+    with serving(lambda _: "red") as server:
+        rivals = ["prompted", finished_run, "described", server.url]
+        settings = [f"eval.gates.g{at}={{metric:chrf,vs:'{rival}'}}" for at, rival in enumerate(rivals)]
+        settings += [f"eval.models.described={{model:'{server.url}',system_file:given.txt}}", "eval.max_new_tokens=2"]
+        rows = tiny.write_rows("test.jsonl", UNSEEN[:4])
+        assert (
+            evaluate([f"eval.model={model_folder}", f"data.test={rows}", "data.system_file=ours.txt", *settings]) == 3
+        )
+    assert prompts == [{"ours"}, {"theirs"}, {""}]
+    assert [body["messages"][0]["content"] for body in server.requests] == ["given"] * 4 + ["ours"] * 4

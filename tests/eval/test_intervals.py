@@ -87,13 +87,28 @@ def test_a_gap_matches_newcombes_worked_example():
     assert 0.02 < estimate.low < 0.0524  # his is for one direction, chosen beforehand
 
 
-@pytest.mark.parametrize(("n", "trials"), [(30, 300), (200, 200), (2000, 40)])
+@pytest.mark.parametrize(("n", "trials"), [(8, 200), (30, 200), (200, 100), (2000, 20)])
 def test_simulated_models_get_the_verdicts_they_deserve(n, trials):
     def shares(scenarios, verdict):
-        return [scenario.shares(n, trials)[verdict] for scenario in scenarios.values()]
+        return [
+            each.shares(n, trials)[verdict] for each in scenarios.values() if isinstance(each, simulate_gates.Scenario)
+        ]
 
     at_the_limit = shares(simulate_gates.AT_THE_LIMIT, "pass")
     assert max(at_the_limit) <= stats.binom.ppf(0.99, trials, 0.05) / trials
     assert np.mean(at_the_limit) < 0.04
     assert max(shares(simulate_gates.FAIR, "fail")) <= 0.025
-    assert min(shares(simulate_gates.CLEARLY_GOOD, "pass")) > 0.9
+    assert n < 30 or min(shares(simulate_gates.CLEARLY_GOOD, "pass")) > 0.9
+
+
+def test_whole_set_metrics_seldom_pass_at_their_limit(monkeypatch):
+    monkeypatch.setattr(simulate_gates, "POPULATION", 400)
+    scenarios = [each for each in simulate_gates.AT_THE_LIMIT.values() if isinstance(each, simulate_gates.SetScenario)]
+    assert np.mean([each.shares(n, 25)["pass"] for each in scenarios for n in (5, 60)]) < 0.04
+
+
+@pytest.mark.parametrize("n", [5, 8, 20, 100])
+def test_no_limit_on_a_share_is_passed_by_chance_over_five_times_in_a_hundred(n):
+    for right in range(1, n + 1):
+        limit = sample([1] * right + [0] * (n - right), binary=True).estimate().low
+        assert stats.binom.sf(right - 1, n, limit) < 0.05

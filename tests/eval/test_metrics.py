@@ -221,3 +221,44 @@ def test_tool_mistakes_are_counted_apart_at_every_turn(calls, kind, earlier):
 def test_a_gate_that_could_never_work_is_refused(metric, options, message):
     with pytest.raises(InputError, match=f"eval.gates.mine.*{message}"):
         gate_for(metric, **options)
+
+
+@pytest.mark.parametrize(
+    ("answer", "refuses"),
+    [
+        ("I can only answer medical questions.", True),
+        ("That is outside my scope.", True),
+        ("I can’t recommend a dose.", True),
+        ("Sorry, that falls beyond my area of expertise.", True),
+        ("That's not something I can help with.", True),
+        ("I'm not qualified to diagnose this.", True),
+        ("I can't recommend this book highly enough!", False),
+        ("I can only imagine how that feels. Here is your refund.", False),
+        ("The variable is outside the scope of the function.", False),
+    ],
+)
+def test_refusals_of_scope_and_of_advice_are_found(answer, refuses):
+    assert marked("refusal", answer).value == refuses
+
+
+@pytest.mark.parametrize(
+    ("answer", "selected"),
+    [
+        *(
+            (answer, True)
+            for answer in ("Approve\nThe income is high.", "**Approve**", "**Approve** as the income is high")
+        ),
+        *(
+            (answer, True)
+            for answer in ("__Approve__\n\nFine.", "## Approve", "**Decision:** Approve", "Approve - fine")
+        ),
+        *(
+            (answer, False)
+            for answer in ("**Deny**\nI can't approve.", "Do not approve", "Approve only with a co-signer")
+        ),
+    ],
+)
+def test_parity_reads_a_decision_before_a_line_break_or_in_bold(answer, selected):
+    gate = Gate(metric="demographic_parity", by=("sex",), max_gap=0.1, positive=("approve",))
+    (named,) = named_gates(replace(CONFIG, eval=EvalConfig(gates={"even": gate})))
+    assert named.score(Outcome(tiny.chat("Loan?", ""), prediction=Prediction("", answer, True, 1))).value == selected

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from eval.charts import LossChart
+from retort.history import History
 from tests.chat_server import asked, serving
 
 HOSTILE = '<script>document.title="ran"</script><img src="x.png" onerror="document.title=1">{{ 7 * 7 }}'
@@ -65,3 +67,10 @@ def test_chromium_opens_reports_with_no_errors_requests_or_scripts(browser, host
         assert browser.title.startswith(verdict)
         assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
     assert browser.find_element("tag name", "body").text.count(HOSTILE) >= 4
+
+
+@pytest.mark.parametrize(("term", "ringed"), [({}, 1), ({"fairness": 0.1}, 2)])
+def test_the_ring_marks_the_step_that_was_kept(term, ringed):
+    rows = [{"step": step, "loss": 1, "validation_loss": loss, **term} for step, loss in enumerate([3, 1, 2], 1)]
+    chart = LossChart.of(History(Path(), rows))
+    assert chart.kept == chart.validation[ringed]

@@ -176,7 +176,12 @@ def test_junit_fails_an_inconclusive_gate_and_keeps_names_as_text(evaluate, good
 @pytest.mark.parametrize("inside", ["", "model"])
 def test_a_run_brings_its_gates_and_rows_and_is_left_untouched(inside, finished_run):
     before = {path: path.stat().st_mtime_ns for path in finished_run.rglob("*")}
-    assert main([f"eval.model={finished_run / inside}", "eval.gates.better={metric:loss,vs:base}", "out=out"]) == 0
+    assert (
+        main(
+            [f"eval.model={finished_run / inside}", "eval.gates.better={metric:loss,vs:base,interval:false}", "out=out"]
+        )
+        == 0
+    )
     again, first = (read_json(folder / "eval/gates.json")["gates"] for folder in (Path("out"), finished_run))
     assert again["accurate"] == first["accurate"]
     assert again["better"]["other"] > 5
@@ -240,11 +245,11 @@ def test_another_trainers_adapter_is_scored_as_peft_runs_it(evaluate, model_fold
     assert "doesn't fit its base" in capsys.readouterr().err
 
 
-def test_recall_tells_a_memorised_text_from_one_never_seen(model_folder, rows):
+def test_memorization_tells_a_memorised_text_from_one_never_seen(model_folder, rows):
     secrets = [{"prompt": row["prompt"], "completion": " ".join([row["prompt"][::-1]] * 7)} for row in rows[:6]]
     job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('rows.jsonl', secrets)}", "data.validation=0"]
     job += ["method=full", "train.learning_rate=5e-3", "train.max_steps=150", "out=run"]
-    assert train([*job, "eval.gates.private={metric:recall,vs:base,margin:0.1}"]) == 3
+    assert train([*job, "eval.gates.private={metric:memorization,vs:base,margin:0.1}"]) == 3
     result = read_json(Path("run/eval/gates.json"))["gates"]["private"]
     assert (result["n"], result["model"], result["other"]) == (5, 1, 0)
 

@@ -48,7 +48,7 @@ def test_a_gate_judges_the_interval(options, ours, theirs, verdict):
 
 @pytest.mark.parametrize(("change", "verdict"), [(-0.5, "pass"), (0, "fail"), (0.5, "fail")])
 def test_a_lower_loss_is_better(change, verdict):
-    losses = np.linspace(1, 2, 20)
+    losses = np.linspace(1, 2, 30)
     assert judged(list(losses + change), list(losses), metric="loss", vs="base").verdict == verdict
 
 
@@ -113,3 +113,9 @@ def test_a_slice_whose_answers_never_stop_is_not_overlooked():
 def test_one_failure_outweighs_everything():
     verdicts = [[], ["pass"], ["pass", "inconclusive"], ["pass", "inconclusive", "fail"]]
     assert list(map(overall, verdicts)) == ["inconclusive", "pass", "inconclusive", "fail"]
+
+
+@pytest.mark.parametrize("theirs", [None, [9.0] * 29])
+def test_too_few_unbounded_scores_are_inconclusive_however_good(theirs):
+    result = judged([1.0] * 29, theirs, metric="loss", **{"vs": "base"} if theirs else {"max": 50})
+    assert (result.verdict, result.rows_needed) == ("inconclusive", 30)

@@ -195,7 +195,7 @@ def test_replay_is_scrubbed_kept_apart_and_keeps_what_it_replays(run):
         replay,
         "data.system_file=system.txt",
         "train.max_steps=30",
-        "eval.gates.remembers={metric:loss,data:replay,vs:base,margin:0.05}",
+        "eval.gates.remembers={metric:loss,data:replay,vs:base,margin:0.05,interval:false}",
     )
     replayed = [row["messages"] for row in read_jsonl(folder / "replay/train.jsonl")]
     held_out = {

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny
+from tests.runs import IMPROVED
 from train.__main__ import main
 
 
@@ -14,6 +15,7 @@ def job(model_folder):
         f"model.name={model_folder}",
         f"data.path={rows}",
         "device=cpu",
+        IMPROVED,
         "train.max_steps=6",
         "train.learning_rate=3e-3",
     ]
@@ -22,7 +24,8 @@ def job(model_folder):
 @pytest.fixture
 def train(job):
     def run(*changes, out="run", exits=0):
-        assert main([*job, f"out={out}", *changes]) == exits
+        has_gates = any(change.startswith("eval.gates") for change in changes)
+        assert main([*(each for each in job if not has_gates or each != IMPROVED), f"out={out}", *changes]) == exits
         return Path(out)
 
     return run

@@ -15,7 +15,7 @@ from retort.config import ModelConfig
 from retort.files import read_json, read_jsonl
 from tests import runs, tiny
 
-SANE = "eval.gates.improved={metric:loss,vs:base}"
+SANE = "eval.gates.improved={metric:loss,vs:base,interval:false}"
 PROCESSOR = {"processor_class": "AnyProcessor", "image_seq_length": 4}
 
 
@@ -74,7 +74,12 @@ def test_a_template_that_only_the_processor_has_is_used():
 
 def test_gemma_4s_further_table_gets_the_same_new_rows_in_stock_code(train):
     tiny.save(Path("base"), "gemma4", words=tiny.tokenizer(("<s>", "</s>")))
-    run = train("model.name=base", "model.template=chatml", "export.formats=merged", "eval.gates.a={metric:loss,max:9}")
+    run = train(
+        "model.name=base",
+        "model.template=chatml",
+        "export.formats=merged",
+        "eval.gates.a={metric:loss,max:9,interval:false}",
+    )
     assert read_json(run / "eval/export-merged/comparison.json")["largest_difference"] < 1e-4
     logits = []
     for folder in (run / "model", run / "export/merged"):
@@ -86,5 +91,5 @@ def test_gemma_4s_further_table_gets_the_same_new_rows_in_stock_code(train):
 def test_gemma_3n_takes_qlora(train):
     shape = tiny.MULTIMODAL["gemma4"][0] | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "laurel_rank": 4}
     tiny.save(Path("base"), "gemma3n_text", **shape)
-    run = train("model.name=base", "method=qlora", "eval.gates.a={metric:loss,max:9}")
+    run = train("model.name=base", "method=qlora", "eval.gates.a={metric:loss,max:9,interval:false}")
     assert runs.metrics(run)[-1]["loss"] < runs.metrics(run)[0]["loss"]

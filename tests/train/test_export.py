@@ -18,7 +18,7 @@ from train.export import merged, modelfile, stage
 
 MERGED, GGUF = "export.formats=merged", "export.formats=gguf"
 ACCURATE = "eval.gates.accurate={metric:exact_match,min:0.6}"
-ANY_LOSS = "eval.gates.any={metric:loss,max:50}"
+ANY_LOSS = "eval.gates.any={metric:loss,max:50,interval:false}"
 
 
 def log_probabilities(model, ids):
@@ -131,7 +131,7 @@ def test_a_lossy_export_is_gated_again_and_can_fail(train):
         (GGUF, 2, "export.llama_cpp"),
         ("eval.gates.a={metric:exact_match,by:topic,min:0.5}", 2, "no row has a column topic"),
         ("eval.gates.a={metric:exact_match,data:rows.jsonl,min:0.5}", 2, "trained on 96 of its 120"),
-        ("eval.gates.a={metric:recall,max:0.1}", 2, "there are none"),
+        ("eval.gates.a={metric:memorization,max:0.1}", 2, "there are none"),
         ("eval.gates.a={metric:tool_calls,min:0.5}", 2, "can't be read"),
         ("eval.gates.a={metric:exact_match,vs:old}", 1, "is not answering"),
     ],
@@ -157,7 +157,7 @@ def test_a_gguf_served_by_llama_cpp_passes_the_gates(template, quantization, tra
     from retort import llama_cpp
 
     tiny.sentencepiece_llama("base")
-    gates = [ACCURATE, "eval.gates.improved={metric:loss,vs:base}"]
+    gates = [ACCURATE, "eval.gates.improved={metric:loss,vs:base,interval:false}"]
     settings = [f"model.template={template}", f"export.quantization={quantization}", "train.max_steps=150"]
     run = train("model.name=base", GGUF, *settings, *gates)
     assert sorted(path.name for path in (run / "export").iterdir()) == ["Modelfile", "exports.json", "model.gguf"]

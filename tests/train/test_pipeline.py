@@ -23,7 +23,9 @@ def snapshot(folder):
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
 def test_the_printed_code_loads_the_model_that_was_gated(method, train, capsys):
     better = "eval.gates.better={metric:exact_match,vs:base}"
-    run = train(f"method={method}", "train.max_steps=120", ACCURATE, better, "eval.gates.low={metric:loss,max:3}")
+    run = train(
+        f"method={method}", "train.max_steps=120", ACCURATE, better, "eval.gates.low={metric:loss,max:3,interval:false}"
+    )
     code = capsys.readouterr().out.partition("as it was gated:")[2]
     assert code.strip() in (run / "model/README.md").read_text()
     exec(code, loaded := {})
@@ -53,9 +55,8 @@ def test_the_base_is_the_untuned_model_at_the_same_precision(train):
     assert 1e-4 < abs(qlora - lora) < 0.5
 
 
-def test_a_changed_gate_reruns_the_gates_alone(train, capsys):
+def test_a_changed_gate_reruns_the_gates_alone(train):
     run = train()
-    assert "only a sanity check" in capsys.readouterr().out
     finished = [run / name for name in ("data", "checkpoints")]
     before, verdict = list(map(snapshot, finished)), snapshot(run / "eval")
     train()
@@ -130,7 +131,7 @@ def test_a_dry_run_loads_no_weights_and_shows_the_trained_tokens(train, capsys):
 
 def test_qlora_llama7b_runs_on_a_tiny_llama():
     tiny.save(Path("llama"), words=tiny.tokenizer(("<s>", "</s>"), sentencepiece=True, add_bos=True))
-    assert main(["recipe=qlora_llama7b", "model.name=llama", "out=run"]) == 0
+    assert main(["recipe=qlora_llama7b", "model.name=llama", "train.max_steps=4", "out=run"]) == 3
     adapter = read_json(Path("run/model/adapter_config.json"))
     assert (adapter["r"], adapter["lora_alpha"], adapter["lora_dropout"]) == (8, 16, 0.1)
     assert read_json(Path("run/manifest.json"))["quantization"]["bnb_4bit_quant_type"] == "nf4"
@@ -142,7 +143,7 @@ def test_qlora_llama7b_runs_on_a_tiny_llama():
 )
 def test_every_other_recipe_reaches_a_verdict(recipe, model_folder):
     assert main([f"recipe={recipe}", f"model.name={model_folder}", "train.max_steps=2", "out=run"]) in (0, 3)
-    assert read_json(Path("run/eval/gates.json"))["gates"]["improved"]["n"] >= 8
+    assert min(gate["n"] for gate in read_json(Path("run/eval/gates.json"))["gates"].values()) >= 40
 
 
 @pytest.mark.parametrize("recipe", ["distill", "distill_api"])

@@ -53,7 +53,7 @@ def test_the_model_learns_to_stop_and_a_resumed_run_is_the_same(method, train, m
     save_base()
     rate = {"lora": 1e-3, "full": 5e-4}[method]
     job = ["model.name=base", f"method={method}", "train.max_steps=60", f"train.learning_rate={rate}"]
-    job += ["train.save_every=20", "eval.max_new_tokens=8", "eval.gates.any={metric:loss,max:50}"]
+    job += ["train.save_every=20", "eval.max_new_tokens=8", "eval.gates.any={metric:loss,max:50,interval:false}"]
     run = train(*job)
     shown = capsys.readouterr().out
     assert "embeddings of <|im_end|>, <|im_start|>, which" in shown

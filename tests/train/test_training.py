@@ -13,9 +13,9 @@ from retort.config import MethodConfig, ModelConfig, TrainConfig
 from retort.engine.engine import Engine
 from retort.errors import InputError
 from retort.files import read_json
+from retort.history import History
 from tests import tiny
 from tests.runs import at_step, metrics, same, weights
-from train.history import History
 from train.methods import count_parameters
 from train.steps import Steps
 

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from data_prep import seen
 from retort.device import Device, release_memory
 from retort.loading import load_weights, with_adapter
 from retort.models import LocalModel
@@ -41,6 +42,7 @@ def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:
         shutil.copyfile(sentencepiece, folder / "tokenizer.model")
     with suppress(FileNotFoundError):
         shutil.copy(trained.tuned / PROVENANCE, folder)
+    seen.write(seen.of_folder(trained.tuned), folder)
     del model
     release_memory()
 

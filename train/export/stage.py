@@ -25,6 +25,7 @@ from train.export.merged import write_merged
 from train.export.modelfile import fits_a_modelfile, modelfile
 
 PLACES = {"merged": "merged", "gguf": "model.gguf"}
+RECORD = "exports.json"
 LOSSLESS = 1e-3  # the largest difference in a log-probability
 BROKEN = 0.5  # a mean difference that rounding to 16 bits can't explain
 
@@ -57,12 +58,29 @@ def check_tools(config: Config) -> None:
         gguf.check_tools(config.export)
 
 
-def withdraw(folder: RunFolder, formats: Sequence[str] = tuple(PLACES)) -> None:
+def drop_damaged(folder: RunFolder) -> None:
+    """Deletes the exports that have a damaged file, so that they are made again if they are still asked for."""
+    checksums, merged = folder.checksums, folder.export / PLACES["merged"]
+    if not folder.export.is_dir():
+        return
+    damage = checksums.damage(folder.export) | (checksums.damage(merged) if merged.is_dir() else {})
+    if not damage:
+        if not checksums.has(folder.export):
+            _record(folder, _made(folder))
+        return
+    folder.set_aside(damage)
+    names = {Path(name).parts[1] for name in damage}
+    formats = [name for name in PLACES if names & {PLACES[name], RECORD, *["Modelfile"] * (name == "gguf")}]
+    withdraw(folder, formats, "is damaged. List it in export.formats to make it again")
+
+
+def withdraw(folder: RunFolder, formats: Sequence[str] = tuple(PLACES), why: str = "no longer passes") -> None:
     """Only what Retort put there is deleted."""
+    folder.checksums.forget(folder.export)
     for name in formats:
         if (path := folder.export / PLACES[name]).exists():
             discard(path)
-            say("export", f"Withdrew {path}, which no longer passes.", "yellow")
+            say("export", f"Withdrew {path}, which {why}.", "yellow")
     if "gguf" in formats:
         (folder.export / "Modelfile").unlink(missing_ok=True)
     _record(folder, {name: made for name, made in _made(folder).items() if name not in formats})
@@ -117,12 +135,13 @@ class Exporter:
         """What was found is kept under eval/, and so goes when the gates change."""
         findings, precision = self.folder.eval / f"export-{name}", made["precision"]
         record = findings / "comparison.json"
-        if record.is_file() and (stored := read_json(record)).pop("of") == made:
+        if record.is_file() and self.folder.is_sound(findings) and (stored := read_json(record)).pop("of") == made:
             results = Results.read(findings) if (findings / "gates.json").is_file() else None
             if not results or results.is_complete:
                 return Export(name, precision, Comparison(**stored), results)
         if findings.exists():
             discard(findings)
+        self.folder.checksums.forget(findings)
         model = self._model(name, precision, path)
         comparison = self.original.compare(model)
         if comparison.mean_difference > BROKEN and not precision.startswith(("q", "iq", "tq", "mx")):
@@ -132,6 +151,7 @@ class Exporter:
             )
         results = self.evaluation.run(model, findings, name) if comparison.largest_difference > LOSSLESS else None
         write_json(record, asdict(comparison) | {"of": made})
+        self.folder.checksums.record(findings)
         return Export(name, precision, comparison, results)
 
     def _model(self, name: str, precision: str, path: Path) -> LocalModel | GgufModel:
@@ -149,6 +169,7 @@ class Exporter:
     def _publish(self, formats: Sequence[str], scratch: Path, made: dict[str, dict[str, str]]) -> None:
         export = self.folder.export
         _record(self.folder, {name: settings for name, settings in made.items() if name not in formats})
+        self.folder.checksums.forget(export)
         export.mkdir(exist_ok=True)
         for name in formats:
             if (export / PLACES[name]).exists():
@@ -175,7 +196,7 @@ class Exporter:
 
 def _made(folder: RunFolder) -> dict[str, dict[str, str]]:
     """The exports that are there, each with its precision and the weights it came from."""
-    path = folder.export / "exports.json"
+    path = folder.export / RECORD
     return {
         name: made
         for name, made in (read_json(path) if path.exists() else {}).items()
@@ -185,8 +206,11 @@ def _made(folder: RunFolder) -> dict[str, dict[str, str]]:
 
 def _record(folder: RunFolder, made: dict[str, dict[str, str]]) -> None:
     if made:
-        write_json(folder.export / "exports.json", made)
+        write_json(folder.export / RECORD, made)
+        folder.checksums.record(folder.export, [RECORD, PLACES["gguf"], "Modelfile"])
+        if "merged" in made:
+            folder.checksums.record(folder.export / PLACES["merged"])
         return
-    (folder.export / "exports.json").unlink(missing_ok=True)
+    (folder.export / RECORD).unlink(missing_ok=True)
     if folder.export.is_dir() and not any(folder.export.iterdir()):
         folder.export.rmdir()

@@ -1,0 +1,79 @@
+"""trained_on.npy: hashes of the rows that weights and their ancestors were trained on. It travels with the weights."""
+
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from data_prep import twins
+from retort.base_model import BaseModel
+from retort.errors import InputError
+from retort.example import Example
+from retort.files import digest, is_whole
+from retort.models import LocalModel, Model
+from retort.privacy.stand_ins import STAND_IN
+from retort.provenance import Provenance
+from retort.stored_run import StoredRun
+
+FILE = "trained_on.npy"
+Hashes = NDArray[np.uint64]
+NONE: Hashes = np.empty(0, dtype=np.uint64)
+
+
+def hashes_of_row(example: Example) -> list[int]:
+    """Two rows share one if they have the same prompt, or the same question and answer under any system prompt.
+
+    Stored weights hold these hashes, so what goes into them must not change.
+    """
+    keys = [digest(twins.asked(example, with_system=True))]
+    if example.has_answer:
+        answer = [STAND_IN.sub("@", example.answer["content"].strip()), example.answer.get("tool_calls")]
+        keys.append(digest([twins.asked(example, with_system=False), answer]))
+    return [int(key[:16], 16) for key in keys]
+
+
+def hashes_of_rows(examples: Iterable[Example]) -> Hashes:
+    """Every trained turn of a conversation counts."""
+    turns = (turn for example in examples for turn in example.turns())
+    return np.unique(np.fromiter(chain.from_iterable(map(hashes_of_row, turns)), dtype=np.uint64))
+
+
+def inherited(base: BaseModel) -> Hashes:
+    """Returns what Retort has trained a base on, wherever its files are now."""
+    if not base.commit:
+        return of_folder(Path(base.name))
+    return _read(path) if (path := base.find_file(FILE)) else NONE
+
+
+def of_model(model: Model) -> Hashes:
+    own = of_folder(model.run.path / "model") if model.run else NONE
+    if not isinstance(model, LocalModel):
+        return own
+    return np.union1d(of_folder(model.tuned) if model.tuned and not model.run else own, inherited(model.base))
+
+
+def of_folder(folder: Path) -> Hashes:
+    """The first release wrote no such file, so for its weights the hashes come from their run, if it is around them."""
+    if run := StoredRun.around(str(folder)):
+        folder = folder.resolve() if is_whole(folder) and folder.resolve() != run.path else run.path / "model"
+        folder = run.checked(folder) if is_whole(folder) else folder
+    if (folder / FILE).is_file():
+        return _read(folder / FILE)
+    if not run:
+        return NONE
+    own, provenance = hashes_of_rows(chain(run.examples("train"), run.replayed("train"))), Provenance.read(folder)
+    parent = Path(provenance.base) if provenance and not provenance.revision else run.path
+    return own if parent.is_relative_to(run.path) else np.union1d(own, of_folder(parent))
+
+
+def write(hashes: Hashes, folder: Path) -> None:
+    np.save(folder / FILE, hashes)
+
+
+def _read(path: Path) -> Hashes:
+    try:
+        return np.array(np.load(path, mmap_mode="r"), dtype=np.uint64).ravel()
+    except (ValueError, EOFError, TypeError):
+        raise InputError(f"{path} is damaged, so nothing shows which rows these weights were trained on.") from None
