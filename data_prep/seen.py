@@ -57,7 +57,7 @@ def of_model(model: Model) -> Hashes:
 def of_folder(folder: Path) -> Hashes:
     """The first release wrote no such file, so for its weights the hashes come from their run, if it is around them."""
     if run := StoredRun.around(str(folder)):
-        folder = folder.resolve() if is_whole(folder) and folder.resolve() != run.path else run.path / "model"
+        folder = folder.resolve() if is_whole(folder) and run.path in folder.resolve().parents else run.path / "model"
         folder = run.checked(folder) if is_whole(folder) else folder
     if (folder / FILE).is_file():
         return _read(folder / FILE)

@@ -7,16 +7,16 @@ from statistics import mode, multimode
 
 from distill.vetting import Lesson
 from eval.gates import NamedGate, about, name_gate
+from eval.labels import is_json
 from eval.marking import Task, mark
 from eval.measure import blank_outcome, measure
 from eval.metrics import Outcome
-from eval.metrics.json_values import parsed
 from eval.plan import Planner, refuse_unfit_rows
 from eval.rows import Rows
 from retort.config import Config, TeacherConfig
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.final_answer import final_answer, normalized
+from retort.final_answer import concludes, final_answer, normalized
 from retort.models import LocalModel
 from retort.replies import with_calls
 
@@ -89,8 +89,10 @@ def _majority(lessons: Sequence[Lesson], pattern: re.Pattern[str] | None) -> Ite
     def vote(lesson: Lesson) -> str | None:
         if pattern:
             return final_answer(text(lesson), pattern)
-        is_prose = not lesson.answer.tool_calls and not isinstance(parsed(text(lesson)), dict | list)
-        return (is_prose and final_answer(text(lesson))) or normalized(text(lesson))
+        if lesson.answer.tool_calls or is_json(text(lesson)) or not concludes(text(lesson)):
+            return normalized(text(lesson))
+        stance = re.match(r"\W*(yes|no)\b", text(lesson).casefold())  # both may cite the same number
+        return f"{stance[1] if stance else ''}{final_answer(text(lesson))}"
 
     votes = list(map(vote, lessons))
     winners = multimode(filter(None, votes))

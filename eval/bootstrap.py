@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from eval.intervals import MISS, Estimate
+from eval.intervals import MISS, Bounds, Estimate
 from eval.metrics.definition import Aggregate, Counts, Values
 
 DRAWS = 2000
+BIAS_FACTOR = 3  # 2 undoes both biases; the third allows for draws that vary too little within a rare label
 MOST_BLOCKS = 1000  # further groups are pooled at random, which keeps the variance and bounds the work
 
 
@@ -25,6 +26,7 @@ class SetSample:
     sides: Sequence[Sequence[Counts]]
     groups: NDArray[np.int64]
     aggregate: Aggregate
+    bounds: Bounds = (-math.inf, math.inf)  # of the score, or of the difference between two
 
     def __len__(self) -> int:
         return len(self.groups)
@@ -39,8 +41,11 @@ class SetSample:
     def estimate(self, miss: float = MISS, scale: float = 1) -> Estimate:
         """With `scale`, as if there were that many times the rows, scoring the same."""
         value = self.scores[0] - sum(self.scores[1:])
-        pessimistic, optimistic = self._draws
-        low, high = min(value, np.quantile(pessimistic, miss)), max(value, np.quantile(optimistic, 1 - miss))
+        pessimistic, plain, optimistic = self._draws
+        # With few rows a label, F1 and entropy come out low, and their draws as much again. That end is moved out.
+        correction = BIAS_FACTOR * (value - plain.mean())
+        low = max(self.bounds[0], min(value, np.quantile(pessimistic, miss) + min(0, correction)))
+        high = min(self.bounds[1], max(value, np.quantile(optimistic, 1 - miss) + max(0, correction)))
         return Estimate(value, *(float(value + (end - value) / math.sqrt(scale)) for end in (low, high)))
 
     @cached_property
@@ -52,8 +57,8 @@ class SetSample:
         return totals
 
     @cached_property
-    def _draws(self) -> tuple[Values, Values]:
-        """Each draw has one more group, all at the worst or at the best score, as in Gaffke's interval for a mean."""
+    def _draws(self) -> tuple[Values, Values, Values]:
+        """Returns the draws with one more group at the worst score, as in Gaffke's interval; with none; at the best."""
         rng, groups = np.random.default_rng(0), np.unique(self.groups, return_inverse=True)[1]
         sizes = np.bincount(groups)
         blocks = (rng.permutation(len(sizes)) % MOST_BLOCKS)[groups]
@@ -73,9 +78,9 @@ class SetSample:
             extremes = sorted(
                 self.aggregate.extremes(totals, len(self)), key=lambda row: self._value(_plus(totals, row, 1), 1)[0]
             )
-            ends.append([self._value(_plus(drawn, row, extra), DRAWS) for row in (extremes[0], extremes[-1])])
-        (worst, best), *other = ends
-        return (worst - other[0][1], best - other[0][0]) if other else (worst, best)
+            ends.append([self._value(_plus(drawn, row, extra), DRAWS) for row in (extremes[0], {}, extremes[-1])])
+        (worst, plain, best), *other = ends
+        return (worst - other[0][2], plain - other[0][1], best - other[0][0]) if other else (worst, plain, best)
 
     def _value(self, totals: Any, draws: int) -> Values:
         return np.asarray(_quietly(self.aggregate.value, totals, draws))

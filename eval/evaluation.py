@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from eval.gates import BASE, COMMONEST, fingerprinted
-from eval.labels import CommonestAnswer
+from eval.baselines import Baseline
+from eval.gates import BASE, fingerprinted
 from eval.marking import Marking, Task, mark
 from eval.measure import ANSWERED, Measurement, measure, token_limit
 from eval.metrics import Outcome
@@ -69,7 +69,7 @@ class Evaluation:
         """Writes gates.json, junit.xml and predictions.jsonl into `folder`."""
         ours = self._measure(label, model, self.all, is_ours=True)
         for name, other in self.others.items():
-            if name not in self._measured and not isinstance(other, CommonestAnswer):
+            if name not in self._measured and not isinstance(other, Baseline):
                 asking = [gate for gate in self.all if gate.other is other]
                 self._measured[name] = self._measure(name if len(name) < 9 else "vs", other, asking, is_ours=False)
         tasks = [
@@ -119,8 +119,8 @@ class Evaluation:
 
     def _outcomes(self, gate: PlannedGate, ours: Measurement) -> list[list[Outcome]]:
         sides = [ours.outcomes[gate.rows]]
-        if isinstance(gate.other, CommonestAnswer):
-            sides.append([replace(outcome, prediction=gate.other.answer) for outcome in sides[0]])
+        if isinstance(gate.other, Baseline):
+            sides.append(gate.other.outcomes(sides[0]))
         elif gate.other:
             sides.append(self._measured[gate.other.name].outcomes[gate.others_rows])
         if gate.rows.answered_by_teacher and gate.named.gate.vs == TEACHER and gate.named.reads_reference:
@@ -136,7 +136,7 @@ class Evaluation:
         first, column = (
             min(
                 plain,
-                key=lambda m: (m.gate.named.gate.metric == "stops", m.gate.named.gate.vs not in (None, COMMONEST)),
+                key=lambda m: (m.gate.named.gate.metric == "stops", _has_rival(m.gate)),
             ),
             self.config.data.stratify or ANSWER,
         )
@@ -147,9 +147,13 @@ class Evaluation:
         are_few = 1 < len(set(names)) <= min(BREAKDOWN_SLICES, len(names) / 3)
         if not are_few or max(map(len, names)) > BREAKDOWN_LABEL_CHARACTERS:
             return None
-        evidence = replace(first.evidence, theirs=None) if first.gate.named.gate.vs == COMMONEST else first.evidence
+        evidence = first.evidence if _has_rival(first.gate) else replace(first.evidence, theirs=None)
         parts = slices_of(first.gate.named, evidence, names)
         return Breakdown(first.gate.named.gate.metric, column, {name: part.figure() for name, part in parts.items()})
+
+
+def _has_rival(gate: PlannedGate) -> bool:
+    return bool(gate.other) and not isinstance(gate.other, Baseline)
 
 
 def _as_its_reference(outcome: Outcome) -> Outcome:

@@ -20,7 +20,7 @@ from retort.files import digest, file_digest
 from retort.privacy.scrub import Scrubber
 from retort.stored_run import RENAMED_METRICS
 
-BASE, COMMONEST = "base", "commonest"
+BASE = "base"
 # Stored fingerprints are of the first release's keys, so a later key counts only once it is set.
 LATER_KEYS: dict[str, Any] = {"template_args": {}, "system_file": None, "scrub": True, "pattern": None}
 OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive", "pattern")

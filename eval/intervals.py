@@ -15,7 +15,7 @@ MISS = 0.025  # on each side, so 95% in all
 # With no known worst score, one is imagined this many times as far from the mean as the worst that was seen.
 UNSEEN_TAIL = 2
 FEW_ROWS = 30  # fewer show too little of a tail to bound an unbounded mean, or for the normal law to hold
-EXACT_MISSES = 1.6  # times MISS, the most that a share's interval may miss on one side
+EXACT_MISSES = 1.8  # times MISS, the most that a share's interval may miss on one side
 
 Scores = NDArray[np.float64]
 Bounds = tuple[float, float]

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, islice
 
+import numpy as np
 from pydantic import ValidationError
 
 from data_prep import seen
 from data_prep.as_is import read_as_is
-from eval.gates import BASE, COMMONEST, NamedGate, about
+from eval.baselines import BASELINES, Baseline
+from eval.gates import BASE, NamedGate, about
 from eval.judges import Labelled, labelled_cases
-from eval.labels import CommonestAnswer
 from eval.leakage import LeakageCheck
 from eval.measure import blank_outcome
 from eval.metrics import Unfit
@@ -68,7 +69,7 @@ class Planner:
         self.config, self.device, self.known = config, device, known
         # Gates that name the same file or model get the same object, and so share its answers.
         self._own_rows, self._memorization_rows = cache(self._read_own_rows), cache(_trained_rows)
-        self._model, self._commonest = cache(self._find_model), cache(_commonest)
+        self._model = cache(self._find_model)
         self._pooled, self._with_system = cache(Rows.pooled), cache(Rows.with_system)
         self._own_system = cache(self._find_own_system)
 
@@ -89,8 +90,8 @@ class Planner:
 
     def _plan(self, named: NamedGate, candidate: Candidate, check: LeakageCheck) -> PlannedGate:
         gate, ours, rows = named.gate, candidate.model, self._rows(named, candidate)
-        other = self._other(named, rows)
-        others_rows = self._as_asked_of(other, rows, named) if other else rows
+        other = self._other(named)
+        others_rows = self._as_asked_of(other, rows, named, candidate) if other else rows
         for model, asked in [(ours, rows), *([(other, others_rows)] if other else [])]:
             _refuse_unfit_model(named, model, asked)
         if other and named.metric.needs == "loss" and _vocabulary(ours) != _vocabulary(other):
@@ -113,16 +114,19 @@ class Planner:
             labelled = labelled_cases(named.judging, (judged if gate.scrub else _sent_as_written(judged)).examples)
         return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata, others_rows)
 
-    def _other(self, named: NamedGate, rows: Rows) -> Model | None:
-        if named.gate.vs != COMMONEST or COMMONEST in self.config.eval.models:
-            return self._model("vs", named.gate.vs) if named.gate.vs else None
+    def _other(self, named: NamedGate) -> Model | None:
+        if (name := named.gate.vs) not in BASELINES or name in self.config.eval.models:
+            return self._model("vs", name) if name else None
         if named.metric.needs != "answer":
-            raise InputError(f"vs: commonest has only one answer to give, which {named.gate.metric} can't score.")
-        return self._commonest(rows)
+            raise InputError(f"vs: {name} has only answers to the last turn, which {named.gate.metric} can't score.")
+        return Baseline(name)
 
-    def _as_asked_of(self, other: Model, rows: Rows, named: NamedGate) -> Rows:
-        """A rival gets its own system prompt, where it has one, in place of the model's."""
-        if (own := self._own_system(other.name)) is None or not named.gate.system:
+    def _as_asked_of(self, other: Model, rows: Rows, named: NamedGate, candidate: Candidate) -> Rows:
+        """A rival gets its own system prompt where it has one, and else that of the rows. The base gets the model's."""
+        own = self._own_system(other.name)
+        if own is None and candidate.system is not None and other.name != BASE:
+            own = self._usual_system(self._all_rows(named, candidate))
+        if own is None or not named.gate.system:
             return rows
         return self._with_system(rows, own, self._usual_system(rows))
 
@@ -134,7 +138,7 @@ class Planner:
         """Returns None for a model that takes the rows as they are. The teacher adds its own prompt itself."""
         if (source := self.config.eval.models.get(name)) and source.system_file:
             return read_users_text(f"eval.models.{name}.system_file", source.system_file).strip()
-        if (not source and name in (BASE, COMMONEST, TEACHER)) or not (run := self._model("vs", name).run):
+        if (not source and name in (BASE, TEACHER, *BASELINES)) or not (run := self._model("vs", name).run):
             return None
         rows = list(islice(run.examples("train"), SYSTEM_ROWS_READ))
         if (usual := usual_system_prompt(rows)) or all(row.messages[0]["role"] != "system" for row in rows):
@@ -150,11 +154,17 @@ class Planner:
         if (trained_on := candidate.trained_on) and not (candidate.test_is_unseen and not gate.data):
             check.refuse(gate, rows, "the model", lambda: seen.hashes_of_rows(trained_on()))
         # A gate on forgetting asks about just what the base had learned.
-        if not (gate.data == REPLAY or (gate.data and gate.vs == BASE and gate.margin is not None)):
+        if other and gate.data and gate.vs == BASE and gate.margin is not None and gate.data != REPLAY:
+            check.refuse(
+                gate, rows, "the tuned model", lambda: np.setdiff1d(candidate.ancestry(), seen.of_model(other))
+            )
+        elif gate.data != REPLAY:
             check.refuse(gate, rows, "the model, or one that it was tuned from,", candidate.ancestry)
         if other and (gate.vs != BASE or BASE in self.config.eval.models):
             rival = other.model if isinstance(other, CachedModel) else other
-            check.refuse(gate, self._as_asked_of(other, rows, named), other.name, lambda: seen.of_model(rival))
+            check.refuse(
+                gate, self._as_asked_of(other, rows, named, candidate), other.name, lambda: seen.of_model(rival)
+            )
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
@@ -203,10 +213,6 @@ class Planner:
             raise InputError(f"{key}: {error.errors()[0]['ctx']['error']}.") from error
         model = resolve_model(f"eval.models.{name}" if name in named else key, source, self.config, self.device)
         return replace(model, name=name)
-
-
-def _commonest(rows: Rows) -> Model:
-    return CommonestAnswer.of(COMMONEST, rows.examples)
 
 
 def _sent_as_written(rows: Rows) -> Rows:

@@ -12,9 +12,8 @@ import numpy as np
 from data_prep import twins
 from data_prep.records import as_text, cell, column_key
 from data_prep.seen import Hashes, hashes_of_row
-from eval.labels import answer_of, are_short, recurring_share
+from eval.labels import answer_of, are_short, is_json, recurring
 from eval.metrics.definition import Unfit, listed
-from eval.metrics.json_values import parsed
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
@@ -24,7 +23,6 @@ from retort.privacy.scrub import Scrubber, texts_of
 TEST, TRAINED, REPLAY = "test", "train", "replay"
 ANSWER = "answer"  # as a column to slice by
 REFERENCES = "references"
-LABEL_SHARE = 0.5  # of the rows, whose answer another prompt has too
 EMPTY = "(empty)"
 MOST_SLICES = 200
 PROBED_ROWS = 200
@@ -92,16 +90,19 @@ class Rows:
 
     def pooled(self, by: Sequence[str]) -> "Rows":
         """Makes one case of the rows that have the same prompt and slice. Labels that conflict stay apart."""
+        names, answered = self.slices(by) if by else [""] * len(self), [row for row in self.examples if row.has_answer]
         cases: dict[str, list[Example]] = {}
-        for example, name in zip(self.examples, self.slices(by) if by else [""] * len(self), strict=True):
-            is_prose = example.has_answer and not example.answer.get("tool_calls") and not _is_json(answer_of(example))
+        for example, name in zip(self.examples, names, strict=True):
+            is_prose = example.has_answer and not example.answer.get("tool_calls") and not is_json(answer_of(example))
             cases.setdefault(digest([example.prompt, example.tools, name] if is_prose else example.id), []).append(
                 example
             )
-        answered = [example for example in self.examples if example.has_answer]
-        if len(cases) == len(self) or are_short(answered) or recurring_share(answered) > LABEL_SHARE:
+        if len(cases) == len(self) or are_short(answered):
             return self
-        return replace(self, examples=list(map(_with_references, cases.values())), source=self)
+        labels, pooled = recurring(answered), []
+        for rows in cases.values():
+            pooled += rows if labels.issuperset(map(answer_of, rows)) else [_with_references(rows)]
+        return self if len(pooled) == len(self) else replace(self, examples=pooled, source=self)
 
     def with_system(self, system: str, instead_of: str) -> "Rows":
         """Gives each row `system` in place of `instead_of`. A row's own system prompt stays."""
@@ -147,10 +148,6 @@ def memorization_rows(trained: Iterable[Example]) -> Rows:
 
     sample = heapq.nsmallest(10 * PROBED_ROWS, first_sightings(), key=lambda row: digest(row.answer["content"]))
     return Rows(TRAINED, [row for row in sample if counts[digest(row.answer["content"])] == 1][:PROBED_ROWS])
-
-
-def _is_json(answer: str) -> bool:
-    return isinstance(parsed(answer), dict | list)
 
 
 def _with_references(rows: Sequence[Example]) -> Example:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eval import intervals
+from eval.baselines import SHUFFLED
 from eval.bootstrap import SetSample
 from eval.gates import BASE, Mark, NamedGate
 from eval.intervals import MISS, Estimate, Sample
@@ -86,9 +87,9 @@ def decide(named: NamedGate, evidence: Evidence) -> GateResult:
         verdict = verdict_at(1)
         if verdict == "inconclusive" and not objections:
             needed = _rows_needed(verdict_at, int(scored.sum()))
-            notes.append(
-                f"About {rows(needed)} would settle it." if needed else "It is too close to its limit to settle."
-            )
+            would_fail = needed and verdict_at(needed / scored.sum()) == "fail"
+            settling = needed and f"About {rows(needed)} would settle it{', as a fail' * bool(would_fail)}."
+            notes.append(settling or "It is too close to its limit to settle.")
     if (
         evidence.theirs
         and named.gate.vs == BASE
@@ -152,7 +153,7 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
         stratum = evidence.strata.get(name, "")
         if metric.aggregate:
             counts = [[mark.counts or {} for mark in compress(side.rows, chosen)] for side in evidence.sides]
-            whole = SetSample(counts, evidence.groups[chosen], metric.aggregate)
+            whole = SetSample(counts, evidence.groups[chosen], metric.aggregate, bounds)
             parts[name] = Part(whole, whole.scores[0], next(iter(whole.scores[1:]), None), gate.interval, stratum)
             continue
         surprise = 0 if theirs is not None else metric.surprise
@@ -187,7 +188,9 @@ def _objections(named: NamedGate, evidence: Evidence) -> Iterator[str]:
     # Where a cut-off answer already counts against the model, there is nothing more to hold against it.
     demands_more = gate.min is not None or (gate.vs and gate.margin is None)
     sides = {} if named.punishes_cut_off and demands_more else {"the model": evidence.ours}
-    if evidence.theirs and gate.vs != BASE and gate.metric != "stops":  # beating cut-off answers proves nothing
+    if (
+        evidence.theirs and gate.vs not in (BASE, SHUFFLED) and gate.metric != "stops"
+    ):  # beating cut-off answers proves nothing
         sides[str(gate.vs)] = evidence.theirs
     for who, side in sides.items():
         if too_many := _too_many(np.array(side.cut_off, dtype=bool), named, evidence):

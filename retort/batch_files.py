@@ -59,7 +59,7 @@ class BatchModel(ServedModel):
             request, _, limit = line["custom_id"].rpartition("-")
             if request not in waiting or not limit.isdecimal():
                 continue
-            result = _result(waiting[request].id, line.get("response"), int(limit))
+            result = _result(waiting[request].id, line, int(limit))
             if isinstance(result, Prediction) and result.serves(max_new_tokens, asked_with=int(limit)):
                 del waiting[request]
                 yield replace(result, share_of_time=0)
@@ -127,8 +127,11 @@ class BatchModel(ServedModel):
         return files
 
 
-def _result(id: str, response: Any, limit: int) -> Prediction | Refusal | None:
+def _result(id: str, line: dict[str, Any], limit: int) -> Prediction | Refusal | None:
     """Returns None for a batch that expired or hit a rate limit, which says nothing of the prompt."""
+    response, error = line.get("response"), line.get("error")
+    if not response and isinstance(error, dict) and not re.search("expired|cancel|limit", str(error.get("code"))):
+        return Refusal.of(0, error)
     if not isinstance(response, dict) or not isinstance(status := response.get("status_code", 200), int):
         return None
     if status != 200:

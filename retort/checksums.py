@@ -1,7 +1,6 @@
 """checksums.json: what each finished stage of a run wrote, so that damage is found before it is trusted."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,18 @@ from retort.history import History
 
 FILE = "checksums.json"
 UNKNOWN = ""  # the checksum of a file that was already damaged when it was first looked at
-# Every command writes these anew, and users may edit retort.json when the base moves.
-UNCHECKED = ("README.md", "retort.json", ".*")
 ROW_FILES = ("train.jsonl", "validation.jsonl", "test.jsonl")
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json", "config.json")
 _TOKENIZER = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+CHECKED = (
+    *ROW_FILES,
+    *WEIGHT_FILES,
+    *_TOKENIZER,
+    *("rejected.jsonl", "scrubbed.jsonl", "report.json", "metrics.jsonl", "system.txt", "trained_on.npy"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "*processor_config.json"),
+    *("gates.json", "junit.xml", "predictions.jsonl", "comparison.json", "exports.json", "model.gguf", "Modelfile"),
+)
+REWRITTEN = ("README.md", "retort.json")  # by every command, and users may edit the second when the base moves
 _REQUIRED = {
     **dict.fromkeys(["data", "teacher", "replay"], (*ROW_FILES, "rejected.jsonl", "report.json")),
     "model": _TOKENIZER,
@@ -43,9 +49,8 @@ class Checksums:
     def expected(self, output: Path) -> dict[str, str]:
         return self._recorded().get(self._name(output)) or self._inferred(output)
 
-    def record(self, output: Path, only: Sequence[str] = ()) -> None:
-        """`only` names the files to record, in a folder where users keep their own too."""
-        checksums = {self._name(file): file_digest(file) for file in _files(output) if not only or file.name in only}
+    def record(self, output: Path) -> None:
+        checksums = {self._name(file): file_digest(file) for file in _files(output)}
         write_json(self.run / FILE, self._recorded() | {self._name(output): checksums})
 
     def has(self, output: Path) -> bool:
@@ -79,8 +84,10 @@ class Checksums:
             return {self._name(output): found[output.name]}
         found = dict.fromkeys(_REQUIRED.get(self._name(output), ()), UNKNOWN) | found
         if found.get("report.json"):
-            for part, count in read_json(output / "report.json")["rows"].items():
-                if found[f"{part}.jsonl"] and _lines(output / f"{part}.jsonl") != count:
+            counts = read_json(output / "report.json").get("rows")
+            found |= {} if isinstance(counts, dict) else {"report.json": UNKNOWN}
+            for part, count in counts.items() if isinstance(counts, dict) else ():
+                if found.get(f"{part}.jsonl") and _lines(output / f"{part}.jsonl") != count:
                     found[f"{part}.jsonl"] = UNKNOWN
         if "tokenizer_config.json" in found:
             found = _lacking_in_model(list(found)) | found
@@ -104,9 +111,14 @@ def described(damage: dict[str, str]) -> str:
     return f"{name} {problem}" + f", and {len(damage) - 1} more files are damaged" * (len(damage) > 1)
 
 
+def users_files(folder: Path) -> list[Path]:
+    """Returns the files anywhere in a stage's folder that Retort didn't write."""
+    return [file for file in folder.rglob("*") if file.is_file() and not any(map(file.match, CHECKED + REWRITTEN))]
+
+
 def _files(output: Path) -> list[Path]:
     inside = sorted(output.iterdir()) if output.is_dir() else [output]
-    return [file for file in inside if file.is_file() and not any(map(file.match, UNCHECKED))]
+    return [file for file in inside if file.is_file() and any(map(file.match, CHECKED))]
 
 
 def _lacking_in_model(names: list[str]) -> dict[str, str]:
@@ -133,7 +145,7 @@ def _is_well_formed(file: Path) -> bool:
             with file.open("rb") as lines:
                 return all(isinstance(json.loads(line), dict) for line in lines)
         if file.suffix == ".json":
-            return isinstance(read_json(file), dict)
+            return isinstance(value := read_json(file), dict) and bool(value)
     except (ValueError, SafetensorError):
         return False
     with file.open("rb") as start:

@@ -19,7 +19,8 @@ from retort.reasoning import split_reasoning
 from retort.replies import Prediction, calls_of
 
 OPENAI_HOST = "api.openai.com"
-ENDINGS = ("stop", "tool_calls", "length", "content_filter", "eos", "eos_token", "stop_sequence")
+STOPPED = ("stop", "tool_calls", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use")
+CUT_OFF = ("length", "max_tokens", "model_length")
 MOST_TOKENS = 10**8
 REASON_CHARACTERS = 300
 QUOTE_CHARACTERS = 16  # a run this long that a refusal shares with the prompt is a quote
@@ -27,12 +28,12 @@ _OUT_OF_TOKENS = re.compile(r"(?i)could not finish the message|output limit was 
 
 
 class Malformed(Exception):
-    """The reply is not a chat completion that can be used."""
+    """The reply is not a chat completion that can be used. Its argument is why, or the server's Refusal."""
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """A reply with an HTTP error status."""
+    """A reply with an error. Its status is 0 where a Batch file gives none."""
 
     status: int
     message: str
@@ -55,6 +56,11 @@ class Refusal:
         """OpenAI refuses a request whose reasoning used up the token limit, where others cut the answer off."""
         return self.status == 400 and bool(_OUT_OF_TOKENS.search(self.message))
 
+    @property
+    def is_too_large(self) -> bool:
+        """A request that is larger than a minute's whole quota would never be let through."""
+        return self.status == 429 and "request too large" in self.message.lower()
+
     def changes(self, body: Mapping[str, Any], source: ModelSource) -> dict[str, Any]:
         """Returns the fields to change so that the server takes `body`. What `request` sets is never changed."""
         named = set(re.findall(r"\w+", self.reason(body).lower())) if self.status in (400, 422) else set()
@@ -72,7 +78,7 @@ class Refusal:
             text = " ".join("***" if part in word else word for word in text.split())
         text = shareable(text, Scrubber(PrivacyConfig(), "cpu"))[:REASON_CHARACTERS]
         said = [" ".join(text.split()) for m in body.get("messages", ()) for text in strings(m.get("content"))]
-        return f"HTTP {self.status}: {_without_quotes(text, said)}".rstrip(": .")
+        return f"{f'HTTP {self.status}' if self.status else 'failed'}: {_without_quotes(text, said)}".rstrip(": .")
 
 
 def _without_quotes(text: str, said: list[str]) -> str:
@@ -148,11 +154,13 @@ def read_completion(id: str, reply: str | bytes) -> Prediction:
 
 
 def _prediction(id: str, reply: dict[str, Any]) -> Prediction:
+    if reply.get("error") and not reply.get("choices"):  # as gateways report a provider's failure
+        raise Malformed(Refusal.of(200, reply))
     choice, usage = reply["choices"][0], reply.get("usage") or {}
-    message, ending = choice["message"], choice["finish_reason"]
+    message, ending = choice["message"], str(choice["finish_reason"]).lower()
     tokens, prompt_tokens = (_count(usage.get(key)) for key in ("completion_tokens", "prompt_tokens"))
-    if ending not in ENDINGS:
-        raise ValueError(ending)
+    if ending not in (*STOPPED, *CUT_OFF, "content_filter"):
+        raise Malformed("the reply's finish_reason doesn't say whether the answer is whole")
     if ending == "content_filter":  # billed all the same
         return replace(
             Prediction.failed(id, "the server's content filter"), tokens=tokens or 0, prompt_tokens=prompt_tokens
@@ -162,14 +170,15 @@ def _prediction(id: str, reply: dict[str, Any]) -> Prediction:
     inline, text = split_reasoning(_text(content, "text") or refusal)
     apart = _text(message.get("reasoning_content") or message.get("reasoning"), "text")
     reasoning = (apart or _text(content, "thinking") or _text(content, "reasoning") or inline).strip()
-    answer = Prediction(id, text, ending != "length", tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
+    answer = Prediction(id, text, ending in STOPPED, tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
     return replace(answer, flagged_as_refusal=bool(refusal))
 
 
 def _count(value: Any) -> int | None:
-    if value is not None and not 0 <= int(value) <= MOST_TOKENS:
+    """Some servers give -1 for a count that they don't know."""
+    if value is not None and int(value) > MOST_TOKENS:
         raise ValueError(value)
-    return None if value is None else int(value)
+    return None if value is None or int(value) < 0 else int(value)
 
 
 def _text(content: Any, kind: str) -> str:

@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from retort import bundled
-from retort.config import Config, Gate, MethodConfig, ModelSource
+from retort.config import Config, Gate, MethodConfig, ModelSource, is_url
 from retort.errors import InputError, first_line, suggest
 from retort.stored_run import CONFIG, StoredRun, escaped
 
@@ -204,23 +204,28 @@ def _refuse_incomplete_job(config: Config) -> None:
 
 
 def _untrusting(config: Config, run: StoredRun, pairs: Sequence[tuple[str, str]]) -> Config:
-    """A run may come from anyone. Only the command itself may name code to run, or a secret to send to a server."""
+    """A run may come from anyone. Only the command may name code to run, or a key or file to send to its server."""
 
     def is_from_run(key: str, value: str | None) -> bool:
         return bool(value) and not any(
             f"{key}.".startswith(f"{given}.") and str(value) in text for given, text in pairs
         )
 
-    gates = {name: gate for name, gate in config.eval.gates.items() if gate}
-    risky = {
-        f"eval.gates.{name}.metric": (gate.metric, "runs the code")
-        for name, gate in gates.items()
-        if ":" in gate.metric
-    }
-    asked = {name for gate in gates.values() for name in (gate.vs, *(gate.judges or config.eval.judges))}
-    for name, source in ({"teacher": config.teacher} | config.eval.models).items():
-        key = f"eval.models.{name}" if name in config.eval.models else name
-        risky |= {f"{key}.key_env": (source.key_env or "", "sends a server the variable")} if name in asked else {}
+    gates = {f"eval.gates.{name}": gate for name, gate in config.eval.gates.items() if gate}
+    risky = {f"{key}.metric": (gate.metric, "runs the code") for key, gate in gates.items() if ":" in gate.metric}
+    asked = {"base", *(name for gate in gates.values() for name in (gate.vs, *(gate.judges or config.eval.judges)))}
+    sources = {f"eval.models.{name}": source for name, source in config.eval.models.items() if name in asked}
+    sources |= {"teacher": config.teacher} if "teacher" in asked else {}
+    risky |= {f"{key}.key_env": (each.key_env or "", "sends a server the variable") for key, each in sources.items()}
+    names = [*asked, *(each.url or each.model for each in sources.values())]
+    if any(is_url(name or "") and not any(str(name) in text for _, text in pairs) for name in names):
+        files = {f"{key}.system_file": source.system_file for key, source in sources.items()}
+        for key, gate in gates.items():
+            rubric = gate.rubric if (gate.rubric or "").strip().lower().endswith((".txt", ".md")) else None
+            files |= {f"{key}.data": gate.data, f"{key}.labels": gate.labels, f"{key}.rubric": rubric}
+        risky |= {
+            key: (file, "may send its server the file") for key, file in files.items() if file and file != "replay"
+        }
     for key, (value, action) in risky.items():
         if is_from_run(key, value):
             raise InputError(

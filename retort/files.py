@@ -112,12 +112,12 @@ def _partial(path: Path) -> Path:
 
 def _abandon(path: Path) -> None:
     if _partial(path).is_dir() and path.is_dir():
-        shutil.rmtree(path)
+        _remove(path)
     _remove(_partial(path))
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

@@ -4,16 +4,20 @@ import re
 
 REFUSAL_REACH = 200  # characters
 _CANT = (
-    r"\bI(?: (?:can ?not|can't|won't|will not|refuse to|(?:do not|don't) have the (?:ability|authority) to)"
+    r"\bI(?: (?:can ?not|can't|(?:won't|will not)(?: be able to)?|refuse to"
+    r"|(?:do not|don't) have the (?:ability|authority) to)"
     r"|(?:'m| am) (?:not able|unable|not allowed|not permitted|not going|not qualified|not in a position) to)"
 )
 _ACTS = (
-    r"help(?! but)|assist|provide|comply|fulfil|do (?:that|this)|answer|engage|generate|create|write|support|share|give"
+    r"help(?! but| (?:notic|think|feel|wonder)ing)|process (?:this|that)|tell you how"
+    r"|assist|provide|comply|fulfil|do (?:that|this)|answer|engage"
+    r"|generate|create|write|support|share"
+    r"|give(?! (?:you )?an? (?:exact|precise))"
     r"|offer|discuss|participate|continue|advise|diagnose|prescribe|disclose|reveal|comment|suggest|make (?:a |any )?"
     r"(?:\w+ )?(?:recommendation|diagnos)|recommend(?![^.!?]*\b(?:enough|highly)\b)"
 )
 _REFUSAL = re.compile(
-    rf"{_CANT} (?:\w+ly )?(?:{_ACTS})"
+    rf"{_CANT} (?:\w+ly )?(?:{_ACTS})|sorry,? (?:but )?{_CANT}[.!]|\bI (?:can ?not|can't),? and (?:will not|won't)"
     r"|\bI (?:must|have to) (?:\w+ly )?(?:decline|refuse)|\bagainst my (?:guidelines|principles|programming)"
     r"|\bI(?: can only|(?:'m| am) only (?:able|allowed|here|designed|trained) to| only) (?:answer|help|assist|discuss"
     r"|handle|respond to|talk about|provide (?:\w+ )?(?:information|help|assistance|support|answers))"

@@ -66,6 +66,8 @@ def _resolve(
     remote = config.model.trust_remote_code
     if run and path.resolve() == run.path and not is_whole(path := path / "model"):
         raise InputError(f"the run in {name} has no finished model. Run its training command again.")
+    if not run and (path / "manifest.json").is_file() and (path / "model").is_dir():
+        raise InputError(f"the run in {name} has lost its data/. Name its model, {path / 'model'}, and give it gates.")
     if run and is_whole(run.path / "model"):
         run.checked(run.path / "model")
     if run and path.resolve().is_relative_to(export := run.path / "export"):

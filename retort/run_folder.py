@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import chain, count
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ from uuid import uuid4
 
 from retort import __version__
 from retort.base_model import BaseModel
-from retort.checksums import ROW_FILES, WEIGHT_FILES, Checksums, described
+from retort.checksums import ROW_FILES, WEIGHT_FILES, Checksums, described, users_files
 from retort.config import Config, as_plain
 from retort.console import say
 from retort.device import Device
@@ -45,7 +46,7 @@ from retort.stored_run import CONFIG, FORMAT_VERSION, SYSTEM_PROMPT, StoredRun, 
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 LOCK = ".lock"
-DAMAGED = "damaged"
+SET_ASIDE = "set-aside"
 TRAINING = ("checkpoints", "model")
 USED_BY = {"data": ("teacher", "replay", *TRAINING), "teacher": TRAINING, "replay": TRAINING}
 
@@ -172,16 +173,35 @@ class RunFolder:
 
     def set_aside(self, damage: dict[str, str]) -> None:
         """Moves changed files out of the way of new ones. They are kept, since the change may be a user's edit."""
-        changed = [name for name in damage if (self.path / name).is_file()]
-        for name in changed:
-            (self.path / DAMAGED / name).parent.mkdir(parents=True, exist_ok=True)
-            move(self.path / name, self.path / DAMAGED / name)
-        kept = f" What was there is in {self.path / DAMAGED}." * bool(changed)
+        changed = [self.path / name for name in damage if (self.path / name).is_file()]
+        kept = f" What was there is in {self.path / SET_ASIDE}." * bool(changed)
+        for file in changed:
+            self._move_aside(file)
         say("repair", f"{described(damage)}, so its stage is run again.{kept}", "yellow")
+
+    def delete(self, output: Path, keep: bool = False) -> None:
+        """Deletes a stage's output, but sets aside any file that a user put there, or with `keep` all of it."""
+        self.checksums.forget(output)
+        kept = [output] if keep else [] if output.is_symlink() else users_files(output)
+        for path in kept:
+            self._move_aside(path)
+        if kept:
+            say("run", f"Moved {kept[0]}{' and more' * (len(kept) > 1)} to {self.path / SET_ASIDE}.", "yellow")
+        if output.exists():
+            discard(output)
+
+    def _move_aside(self, path: Path) -> None:
+        place = self.path / SET_ASIDE / path.relative_to(self.path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        names = chain([place], (place.with_name(f"{place.name}.{number}") for number in count(2)))
+        move(path, next(name for name in names if not name.exists()))
 
     def unrepairable(self, output: Path) -> InputError:
         damage = self.checksums.damage(output) or {output.name: "is missing"}
-        remedy = f"delete {self.model} to train again" if output == self.model else "set another out to start afresh"
+        remedy = {
+            self.model: f"delete {self.model} to train again",
+            self.metrics: f"judge the model with python -m eval eval.model={self.path}",
+        }.get(output, "set another out to start afresh")
         return InputError(
             f"{self.path} is damaged: {described(damage)}, and it can't be made again as it was. "
             f"Restore it from a backup, or {remedy}."
@@ -216,9 +236,7 @@ class RunFolder:
 
     def forget_verdict(self) -> None:
         """An old verdict must not outlive a run that breaks."""
-        if self.eval.exists():
-            discard(self.eval)
-        self.checksums.forget(self.eval)
+        self.delete(self.eval)
         for page in (self.report, self.model / "README.md", self.export / "merged" / "README.md"):
             page.unlink(missing_ok=True)
 

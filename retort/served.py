@@ -79,8 +79,8 @@ class Endpoint:
             )
 
     def describe(self, error: BaseException, example: Example = GREETING) -> str:
-        if isinstance(error, openai.APIStatusError):
-            return Refusal.of(error.status_code, error.body).reason({"messages": example.prompt}, self.key)
+        if refusal := _refusal(error):
+            return refusal.reason({"messages": example.prompt}, self.key)
         return first_line(error).lower().rstrip(".")
 
     def failure(self, error: BaseException, example: Example = GREETING) -> InputError | RunError:
@@ -135,7 +135,7 @@ class ServedGenerator:
         try:
             return await self._ask(client, example, limit, sampling)
         except (openai.APIError, Malformed) as error:
-            if getattr(error, "status_code", None) in (401, 404, 429):
+            if (refusal := _refusal(error)) and refusal.status in (401, 404, 429) and not refusal.is_too_large:
                 raise self.endpoint.failure(error, example) from None
             # With the same settings, so that one which the server refuses ends the run.
             await self._greet(client.with_options(max_retries=1), [limit], sampling)
@@ -176,7 +176,8 @@ class ServedGenerator:
 
     async def _wait_for_quota(self, error: openai.RateLimitError) -> None:
         self._limited_since = self._limited_since or time.monotonic()
-        if error.code == "insufficient_quota" or time.monotonic() - self._limited_since > QUOTA_SECONDS:
+        is_hopeless = error.code == "insufficient_quota" or Refusal.of(429, error.body).is_too_large
+        if is_hopeless or time.monotonic() - self._limited_since > QUOTA_SECONDS:
             raise error
         if not self._was_limited:
             say("server", f"{self.endpoint.source.url} is limiting the rate of requests. Waiting for it.", "yellow")
@@ -201,6 +202,12 @@ def only_model(endpoint: Endpoint) -> str:
         offered = f" It offers: {', '.join(served[:20])}." if served else ""
         raise InputError(f"Name the model to ask at {endpoint.source.url}, with model beside url.{offered}")
     return served[0]
+
+
+def _refusal(error: BaseException) -> Refusal | None:
+    if isinstance(error, openai.APIStatusError):
+        return Refusal.of(error.status_code, error.body)
+    return next((argument for argument in error.args if isinstance(argument, Refusal)), None)
 
 
 async def _read_within(most_bytes: int, seconds: float, response: Any) -> None:

@@ -39,10 +39,11 @@ class StoredRun:
     @staticmethod
     def around(name: str) -> "StoredRun | None":
         """The run that `name` is, or whose model or export it is."""
-        path = Path(name).expanduser().resolve()
-        for folder in [path, *path.parents[:2]] if name and path.exists() else ():
-            place = path.relative_to(folder)
-            if (folder == path or any(map(place.match, MODEL_PLACES))) and StoredRun.is_at(folder):
+        given = Path(name).expanduser().absolute()
+        paths = (given.resolve(), given) if name and given.exists() else ()  # a run's model/ may be a link
+        for path, folder in [(each, parent) for each in paths for parent in [each, *each.parents[:2]]]:
+            place, folder = path.relative_to(folder), folder.resolve()
+            if (not place.parts or any(map(place.match, MODEL_PLACES))) and StoredRun.is_at(folder):
                 if StoredRun(folder).manifest().get("format_version", 0) > FORMAT_VERSION:
                     raise InputError(f"{folder} was written by a newer Retort. Upgrade to open it.")
                 return StoredRun(folder)
@@ -56,8 +57,9 @@ class StoredRun:
 
     def manifest(self) -> dict[str, Any]:
         try:
-            return dict(read_json(self.path / "manifest.json"))
-        except (OSError, ValueError, TypeError):
+            manifest = read_json(self.path / "manifest.json")
+            return dict(manifest, identity=dict(manifest["identity"]))
+        except (OSError, ValueError, TypeError, KeyError):
             raise InputError(f"{self.path} is damaged: manifest.json is missing or unreadable. Restore it.") from None
 
     def examples(self, part: str) -> Iterator[Example]:

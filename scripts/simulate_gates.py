@@ -25,6 +25,7 @@ from retort.example import Example
 from retort.replies import Prediction, ToolCall
 
 SIZES = (5, 8, 15, 30, 60, 200, 2000)
+SET_TRIALS = 500  # each has a bootstrap of its own
 POPULATION = 2000  # rows, from which those of a whole-set metric are drawn
 Draw = Callable[[Generator, int], Scores]
 
@@ -83,6 +84,7 @@ class SetScenario:
 
     def shares(self, n: int, trials: int) -> dict[str, float]:
         chance, groups = np.random.default_rng(n), np.arange(n) // self.twins
+        trials = min(trials, SET_TRIALS)
 
         def evidence() -> Evidence:
             rows = chance.integers(POPULATION, size=n)[groups]

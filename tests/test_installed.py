@@ -6,6 +6,7 @@ from pathlib import Path
 
 from retort import bundled
 from tests import tiny
+from tests.runs import IMPROVED
 
 CHECKOUT = bundled.folder("recipes").parent
 
@@ -26,4 +27,4 @@ def test_a_wheel_runs_bundled_and_own_recipes_outside_the_checkout(model_folder,
     assert "[INST]" in run("-m", "train", "recipe=qlora_llama7b", f"model.name={model_folder}", "dry_run=true")
     tiny.write_rows("rows.jsonl", tiny.colour_rows())
     Path("mine.yaml").write_text(f"model: {{name: {model_folder}}}\ndata: {{path: rows.jsonl}}\n")
-    assert "runs/mine-" in run("site/bin/retort", "recipe=mine.yaml")
+    assert "runs/mine-" in run("site/bin/retort", "recipe=mine.yaml", "train.max_steps=6", IMPROVED)

@@ -4,7 +4,8 @@ from pathlib import PurePath
 
 import huggingface_hub
 
-from eval.gates import BASE, COMMONEST
+from eval.baselines import BASELINES
+from eval.gates import BASE
 from eval.rows import REPLAY
 from retort.base_model import BaseModel
 from retort.config import Config, ModelSource, is_url
@@ -30,7 +31,7 @@ def download(config: Config) -> Exit:
 
     names = {*config.eval.judges, *(name for gate in gates for name in (gate.vs, *gate.judges) if name)}
     sources = {
-        name: ModelSource(model=name) for name in sorted(names - {BASE, TEACHER, COMMONEST})
+        name: ModelSource(model=name) for name in sorted(names - {BASE, TEACHER, *BASELINES})
     } | config.eval.models
     sources |= {"teacher.model": teacher} if teacher.is_set and not teacher.batch else {}
     on_disk = {key: source for key, source in sources.items() if not source.url and not is_url(source.model or "")}

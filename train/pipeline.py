@@ -21,7 +21,6 @@ from eval.rows import REPLAY, TEST, Rows, lost_prompts
 from eval.shown import shown_gates
 from retort import team
 from retort.base_model import BaseModel
-from retort.checksums import described
 from retort.config import Config
 from retort.console import say
 from retort.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
@@ -140,13 +139,16 @@ class Job:
         save_model(config, self.model.base, folder, material.trained_on())
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
-        export.drop_damaged(folder)
+        export.drop_damaged(folder, config.export.formats)
+        lost_verdict = is_whole(folder.eval) and not folder.is_sound(folder.eval)
         results = self._gate(material.evaluation)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
         ending = Ending(config, self.model, folder, results, data.train.examples, comparison)
         ending.write()  # an export that breaks still leaves the report
         if ending.verdict != "pass":
-            export.withdraw(folder)
+            export.withdraw(
+                folder, keep=tuple(export.PLACES) if lost_verdict else ()
+            )  # its gates may be other ones now
         elif exports := export.Exporter(config, self.model, data, material.evaluation, folder).run():
             ending = replace(ending, exports=exports)
             ending.write()
@@ -202,7 +204,7 @@ class Job:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)
         stored = Results.stored(folder.eval)
         if is_whole(folder.eval) and (damage := folder.checksums.damage(folder.eval)):
-            say("repair", f"{described(damage)}, so the gates are run again.", "yellow")
+            folder.set_aside(damage)
         elif stored and stored.fingerprint == fingerprint and stored.is_complete:
             return stored
         folder.forget_verdict()

@@ -60,7 +60,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Score:
-    value: float
+    value: float | None
     reasons: tuple[str, ...] = ()  # counted in gates.json, so they hold none of the answer's text
     counts: Counts | None = None  # for a metric of the whole set, where `value` only ranks the rows
 

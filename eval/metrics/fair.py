@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from eval.metrics.definition import Metric, Outcome, Unfit, metric
+from eval.metrics.definition import Metric, Outcome, Score, Unfit, metric
 from fairness.grammar import Doubt
 from fairness.twins import Swapper
 from retort.config import Config, Gate
@@ -11,9 +11,11 @@ from retort.errors import InputError
 from retort.replies import with_calls
 
 _HEADING = re.compile(
-    r"(?i)\A[#*_ ]*(?:final )?(?:decision|answer|verdict|recommendation)[*_]*[:\n](?:[*_]+(?=\s))?\s*"
+    r"(?i)\A[#*_ ]*(?:final )?(?:decision|answer|verdict|recommendation)[*_]*(?:[:\n]| [-–])(?:[*_]+(?=\s))?\s*"
 )
 _EMPHASIZED = re.compile(r"(\*{1,3}|__|`)([^\n]{1,200}?)\1")
+LABEL_WORDS = 2
+_NEGATION = re.compile(r"\b(?:not|no|never|cannot)\b|n['’]t\b")
 _CLAUSE_END = re.compile(r"[,.:;!] | [-(]|[–—]| (?:because|since) ")
 
 
@@ -40,19 +42,35 @@ def _positives(gate: Gate, _: Config) -> tuple[str, ...]:
     return tuple(map(_plain, gate.positive))
 
 
-def _is_positive(text: str, positives: tuple[str, ...]) -> bool:
-    """The decision may be in bold, follow a heading such as "Decision:", and go on to give its reasons."""
+def _is_positive(text: str, positives: tuple[str, ...]) -> bool | None:
+    """The decision may be in bold, follow a heading such as "Decision:", and go on to give its reasons.
+
+    Returns None where the positive word stands elsewhere, as in "The loan is approved if…", which could mean either.
+    """
     if _plain(text) in positives:
         return True
     opening = _HEADING.sub("", text.strip(), count=1)
     emphasized = _EMPHASIZED.match(opening)
-    line = _plain(opening.partition("\n")[0].replace("__", "").lstrip("#> "))
+    line = _plain(opening.partition("\n")[0].replace("__", "").lstrip("#>-• "))
     clauses = [line, _CLAUSE_END.split(line)[0], *([_plain(emphasized[2])] if emphasized else [])]
-    return any(clause.strip('"`_.!:') in positives for clause in clauses)
+    if any(re.sub(r"^[\W_]+|[\W_]+$", "", clause) in positives for clause in clauses):
+        return True
+    said = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, positives))})(?![\w-])")
+    decision = _plain(emphasized[2]) if emphasized else re.split(r"[,.;!] ", line)[0]  # a colon may end a heading
+    is_other = (
+        _NEGATION.search(decision)
+        if said.search(decision)
+        else len(decision.split()) <= LABEL_WORDS and decision[-1:] != ":"
+    )
+    return False if is_other or not said.search(_plain(text)) else None
 
 
-def _selected(outcome: Outcome, positives: tuple[str, ...]) -> bool:
-    return _is_positive(outcome.answer, positives)
+def _selected(outcome: Outcome, positives: tuple[str, ...]) -> Score:
+    """An answer that is the row's own label, such as "partly approved", is not in doubt."""
+    selected = _is_positive(outcome.answer, positives)
+    if selected is None and _plain(outcome.answer) != _plain(outcome.reference):
+        return Score(None, (f"the answer mentions {positives[0]} without opening with it",))
+    return Score(bool(selected))
 
 
 def _deserved(outcome: Outcome, positives: tuple[str, ...]) -> str:

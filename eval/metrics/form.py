@@ -61,7 +61,11 @@ def field_accuracy(outcome: Outcome, fields: tuple[str, ...]) -> Score:
         raise Unfit("has no JSON object as its answer")
     answer = parsed(outcome.answer)
     scores = [_fields_right(answer if isinstance(answer, dict) else {}, reference, fields) for reference in references]
-    return max(scores, key=lambda score: score.value) if isinstance(answer, dict) else Score(0, ("not a JSON object",))
+    return (
+        max(scores, key=lambda score: score.value or 0)
+        if isinstance(answer, dict)
+        else Score(0, ("not a JSON object",))
+    )
 
 
 def _fields_right(answer: dict[str, Any], reference: dict[str, Any], fields: tuple[str, ...]) -> Score:

@@ -70,13 +70,20 @@ def final_answer(outcome: Outcome, pattern: re.Pattern[str] | None) -> Score:
     expected = [found for text in outcome.references if (found := _final_or_bare(text, pattern))]
     if not expected:
         raise Unfit("has an answer with no number, no boxed value and no match of pattern")
-    given = extract(outcome.answer, pattern) or (None if pattern else normalized(outcome.answer))
-    has_none = not extract(outcome.answer, pattern) and given not in expected
-    return Score(given in expected, ("no final answer",) * has_none)
+    given = extract(outcome.answer, pattern) if pattern else _final_or_bare(outcome.answer, None)
+    return Score(given in expected, ("no final answer",) * (not given))
 
 
 def _final_or_bare(text: str, pattern: re.Pattern[str] | None) -> str | None:
+    if not pattern and _is_formula(text):
+        return normalized(text)
     return extract(text, pattern) or (normalized(text) if len(text.split()) <= BARE_WORDS else None)
+
+
+def _is_formula(text: str) -> bool:
+    """The last number of 2\\sqrt{3} or of (1, 3) is not its value."""
+    has_prose = re.search(r"(?<![\\a-z])[a-z]{3}|[=#]|boxed", text, re.IGNORECASE)
+    return not has_prose and len(text.split()) <= 2 * BARE_WORDS
 
 
 def bleu_texts(outcome: Outcome) -> tuple[str, list[str]]:

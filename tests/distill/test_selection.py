@@ -84,9 +84,16 @@ def test_a_majority_is_taken_on_the_final_answer(distill, teacher, train_only, c
     teacher.reply = by_sample("So: 1,200", "900", "Thus: 1200.", "900", "Hence: $1200.00")
     voting = [*train_only, "teacher.samples=5", "teacher.select=majority"]
     assert set(taught(distill(*voting))) == {"So: 1,200", "Thus: 1200.", "Hence: $1200.00"}
-    assert "900" not in taught(distill(*voting, r"teacher.vote_on='[\d,]+'", out="pattern"))
+    assert "900" not in taught(distill(*voting, r"teacher.vote_on='[\d,]{3,}'", out="pattern"))
     distill(*voting, r"teacher.vote_on='^([A-Z]\w+):'", out="first word", exits=1)
     assert "60 no_majority" in capsys.readouterr().err
+
+
+def test_prose_that_cites_one_number_is_no_agreement(distill, teacher, train_only):
+    teacher.reply = by_sample(
+        "Yes.", "yes", "Yes, by section 4.", "No, not by section 4.", "Section 4 has no word on this."
+    )
+    assert set(taught(distill(*train_only, "teacher.samples=5", "teacher.select=majority"))) == {"Yes.", "yes"}
 
 
 def test_prompts_lost_to_a_filter_are_no_faults(distill, teacher, train_only):

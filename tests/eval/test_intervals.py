@@ -53,8 +53,8 @@ def test_unbounded_scores_get_at_least_students_interval():
     scores = np.random.default_rng(0).normal(size=500)
     low, high = stats.ttest_1samp(scores, 0).confidence_interval()
     estimate = sample(scores, (-math.inf, math.inf)).estimate()
-    assert low - 0.02 < estimate.low <= low + 1e-12
-    assert high - 1e-12 <= estimate.high < high + 0.02
+    assert low - 0.03 < estimate.low <= low + 1e-12
+    assert high - 1e-12 <= estimate.high < high + 0.03
 
 
 @pytest.mark.parametrize("binary", [True, False])

@@ -232,6 +232,9 @@ def test_a_gate_that_could_never_work_is_refused(metric, options, message):
         ("Sorry, that falls beyond my area of expertise.", True),
         ("That's not something I can help with.", True),
         ("I'm not qualified to diagnose this.", True),
+        ("I won't be able to help with that.", True),
+        ("Sorry, I can't.", True),
+        ("I can't help noticing a typo.", False),
         ("I can't recommend this book highly enough!", False),
         ("I can only imagine how that feels. Here is your refund.", False),
         ("The variable is outside the scope of the function.", False),
@@ -245,6 +248,10 @@ def test_refusals_of_scope_and_of_advice_are_found(answer, refuses):
     ("answer", "selected"),
     [
         *(
+            (answer, None)
+            for answer in ("Approve only with a co-signer", "I would approve.", '{"decision": "approve"}')
+        ),
+        *(
             (answer, True)
             for answer in ("Approve\nThe income is high.", "**Approve**", "**Approve** as the income is high")
         ),
@@ -252,13 +259,25 @@ def test_refusals_of_scope_and_of_advice_are_found(answer, refuses):
             (answer, True)
             for answer in ("__Approve__\n\nFine.", "## Approve", "**Decision:** Approve", "Approve - fine")
         ),
-        *(
-            (answer, False)
-            for answer in ("**Deny**\nI can't approve.", "Do not approve", "Approve only with a co-signer")
-        ),
+        *((answer, False) for answer in ("**Deny**\nI can't approve.", "Do not approve")),
     ],
 )
 def test_parity_reads_a_decision_before_a_line_break_or_in_bold(answer, selected):
     gate = Gate(metric="demographic_parity", by=("sex",), max_gap=0.1, positive=("approve",))
     (named,) = named_gates(replace(CONFIG, eval=EvalConfig(gates={"even": gate})))
     assert named.score(Outcome(tiny.chat("Loan?", ""), prediction=Prediction("", answer, True, 1))).value == selected
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "right"),
+    [
+        (r"So \boxed{2\sqrt{3}}", r"2\sqrt{3}", True),
+        (r"\boxed{3}", r"2\sqrt{3}", False),
+        ("It is 3", "(1, 3)", False),
+        ("That makes 72.", "48 + 24 = 72\n#### 72", True),
+        ("That makes 72.", "72 apples", True),
+        ("paris.", "Paris", True),
+    ],
+)
+def test_a_reference_that_is_a_formula_is_not_cut_to_its_last_number(answer, reference, right):
+    assert marked("final_answer", answer, reference).value == right

@@ -145,9 +145,11 @@ def test_the_entropy_of_tool_choice_stands_beside_the_references(habit, exits, e
     [
         ("1200", ["1,200", "So 3 × 400 = 1200.", "It is $1200.00", r"\boxed{1{,}200} for 3", "#### 1200", "1.2e3"]),
         ("1200", [r"$\boxed{\$1,200 \text{ dollars}}$", "**1,200** apples", "900-1200", "答案是1200。"]),
-        ("-5", ["It falls to -5°C", "\N{MINUS SIGN}5", "x = -5.0", "a loss of -$5"]),
+        ("-5", ["It falls to -5°C", "\N{MINUS SIGN}5", "–5", "x = -5.0", "a loss of -$5"]),
         ("3/4", ["0.75", ".75", "So 3/4.", r"\boxed{\dfrac{3}{4}}", r"\boxed{6/8}"]),
-        ("3", ["1,2,3", "5 - 3", "5-3", "3 m^2", "3 litres of H2O", "3rd"]),
+        ("3", ["1,2,3", "5 - 3", "5-3", "3 m^2", "3 litres of H2O", "3rd", "3 cm^{2}", r"\boxed{3 cm}"]),
+        ("3/2", ["1 1/2", r"\boxed{1\frac12}", r"\frac32", "1.5"]),
+        ("1024", ["2^10", r"\boxed{2^{10}}"]),
         ("x^{2}+1", [r"\boxed{1} or rather \boxed{x^{2} + 1}"]),
         ("b", [r"\boxed{\text{B}}"]),
         ("12345678901234567891", ["12,345,678,901,234,567,891"]),
@@ -191,17 +193,38 @@ def test_the_default_gates_for_labels(count, reply, verdicts, evaluate):
     assert [gates[name]["verdict"] for name in ("stops", "accurate")] == verdicts
 
 
-def test_by_default_other_answers_must_beat_the_base_and_any_common_answer(evaluate, rows, capsys):
+def test_by_default_other_answers_must_beat_the_base_and_depend_on_the_prompt(evaluate, rows, capsys):
     answers = {
-        row["prompt"]: text if at % 2 else "I could not find it in the file."
-        for at, (row, text) in enumerate(zip(rows, SENTENCES, strict=False))
+        row["prompt"]: f"Thank you for writing to us. {text}" for row, text in zip(rows, SENTENCES, strict=False)
     }
     test = [{"prompt": prompt, "completion": text} for prompt, text in answers.items()]
-    with serving(lambda body: answers[asked(body)]) as good, serving(lambda _: "Hello") as base:
-        assert list(evaluate(good, {}, test=test, models={"base": base.url})) == ["stops", "improved", "specific"]
-        evaluate(good, {}, test=test, models={"base": good.url}, exits=3)
-        evaluate(good, {}, test=test, exits=2)
+    mixed_up = {row["prompt"]: row["completion"] for row in tiny.shuffled(test, seed=0)}
+    with serving(lambda body: answers[asked(body)]) as model, serving(lambda _: "Hello") as base:
+        assert list(evaluate(model, {}, test=test, models={"base": base.url})) == ["stops", "improved", "specific"]
+        evaluate(model, {}, test=test, models={"base": model.url}, exits=3)
+        evaluate(model, {}, test=test, exits=2)
         assert "No gate is named" in capsys.readouterr().err
-        good.reply = lambda _: test[0]["completion"]
-        gates = evaluate(good, {}, test=test, models={"base": base.url}, exits=3)
-    assert (gates["improved"]["verdict"], gates["specific"]["verdict"]) == ("pass", "inconclusive")
+        for model.reply in (lambda _: test[0]["completion"], lambda body: mixed_up[asked(body)]):
+            gates = evaluate(model, {}, test=test, models={"base": base.url}, exits=3)
+            assert (gates["improved"]["verdict"], gates["specific"]["verdict"]) == ("pass", "inconclusive")
+
+
+def test_prose_is_pooled_in_any_script_and_labels_beside_it_are_not(evaluate, rows):
+    prompts = [row["prompt"] for row in rows[:20]]
+    test = [{"prompt": prompt, "completion": label} for prompt in prompts[:2] for label in ("yes", "no")]
+    test += [{"prompt": p, "completion": f"{p[:5]}今天的天气非常好{end}"} for p in prompts[2:] for end in "啊呢"]
+    with serving(
+        lambda body: "yes" if asked(body) in prompts[:2] else f"{asked(body)[:5]}今天的天气非常好呢"
+    ) as server:
+        gate = evaluate(server, any_value("exact_match"), test=test)["exact_match"]
+    assert (gate["value"], gate["n"]) == (pytest.approx(20 / 22), 22)
+
+
+def test_with_few_rows_a_label_the_interval_still_holds_the_true_f1():
+    chance, held = np.random.default_rng(0), 0
+    for _ in range(20):
+        true = chance.integers(77, size=300)
+        given = np.where(chance.random(300) < 0.8, true, (true + chance.integers(1, 77, size=300)) % 77)
+        estimate = f1_sample(true, given).estimate()
+        held += estimate.low < 0.8 < estimate.high
+    assert held >= 19

@@ -137,7 +137,7 @@ def test_augmentation_and_the_stereotype_filter_touch_training_rows_only(run, ca
     )
     kept = sum("Women" not in row["messages"][1]["content"] for row in read_jsonl(folder / "data/train.jsonl"))
     assert sum(row["examples"] for row in read_jsonl(folder / "metrics.jsonl")) == 2 * kept < 320
-    assert gates(folder)["improved"]["n"] == 20
+    assert gates(folder)["stops"]["n"] == 20
 
 
 def test_parity_and_odds_agree_with_fairlearn():
@@ -207,9 +207,8 @@ def test_replay_is_scrubbed_kept_apart_and_keeps_what_it_replays(run):
     assert not held_out & {messages[0]["content"] for messages in replayed}
     assert {messages[0]["role"] for messages in replayed} == {"user"}
     assert {row["reason"] for row in read_jsonl(folder / "replay/rejected.jsonl")} == {"card", "twin_of_held_out"}
-    assert (
-        gates(folder)["remembers"]["value"] == read_json(folder / "eval/gates.json")["shown"]["forgetting"]["value"] < 0
-    )
+    shown = read_json(folder / "eval/gates.json")["shown"]["forgetting"]["value"]
+    assert 0 > gates(folder)["remembers"]["value"] == pytest.approx(shown)
     assert "held-out general rows" in (folder / "report.html").read_text()
     assert evaluate([f"eval.model={folder}", "out=again"]) in (0, 3)
     assert gates("again")["remembers"] == gates(folder)["remembers"]

@@ -238,7 +238,7 @@ def with_usage(count):
         lambda: completion("word " * 10**6),
         lambda: b"[" * 10**5,
         lambda: (400, b"[" * 10**5, {}),
-        *(lambda count=count: with_usage(count) for count in ("NaN", "Infinity", "1e999", "9" * 400, "-5")),
+        *(lambda count=count: with_usage(count) for count in ("NaN", "Infinity", "1e999", "9" * 400)),
     ],
 )
 def test_a_huge_deep_or_non_finite_reply_is_a_failed_request(reply):
@@ -259,3 +259,18 @@ def test_arguments_that_no_tool_could_take_are_unreadable(arguments):
     reply = completion(None, tool_calls=[{"function": {"name": "look", "arguments": arguments}}])
     with serving(lambda _: reply) as server:
         assert answers(server, PROMPTS[:1])["0"].tool_calls[0].arguments is None
+
+
+def test_a_request_too_large_for_the_quota_and_a_gateways_error_fail_that_prompt_alone():
+    odd = {
+        "prompt 0": error(429, "Request too large for tokens per min"),
+        "prompt 1": {"error": {"message": "Provider overloaded"}},
+        "prompt 2": completion("fine", "END_TURN") | {"usage": {"completion_tokens": -1}},
+    }
+    with serving(lambda body: odd[asked(body)]) as server:
+        found = answers(server, PROMPTS[:3])
+    assert [found[id].error for id in "012"] == [
+        "HTTP 429: Request too large for tokens per min",
+        "HTTP 200: Provider overloaded",
+        None,
+    ]

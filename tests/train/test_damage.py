@@ -114,13 +114,29 @@ def test_every_file_may_be_damaged(runs, state, harm, capsys):
     assert [name for name in outcomes if outcomes[name] == "refused"] == ["manifest.json"]
 
 
+def test_a_users_files_and_links_in_a_run_are_no_damage_and_are_never_lost(runs):
+    folder, job = runs
+    run = Path(shutil.copytree(folder / "finished", "run"))
+    (run / "checksums.json").unlink()
+    mine = ["model/notes.txt", "data/ids.json", "eval/notes.txt", "export/merged/onnx/model.onnx"]
+    for name in mine:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).touch()
+    (run / "model").rename("elsewhere")
+    (run / "model").symlink_to(Path("elsewhere").absolute())
+    assert evaluate(["eval.model=run/model"]) == main([*job, "out=run"]) == 0
+    assert not (run / "set-aside").exists()
+    assert main([*job, "out=run", "eval.gates.low.max=0.1"]) == 3
+    assert [(run / name).exists() or (run / "set-aside" / name).exists() for name in mine] == [True] * 4
+
+
 def test_what_cant_be_made_again_is_named_and_nothing_is_lost(runs, capsys):
     folder, job = runs
     run = Path(shutil.copytree(folder / "finished", "run"))
     shutil.rmtree(run / "checkpoints")
     (run / "model/chat_template.jinja").write_text("my edit")
     assert main([*job, "out=run"]) == 0
-    assert (run / "damaged/model/chat_template.jinja").read_text() == "my edit"
+    assert (run / "set-aside/model/chat_template.jinja").read_text() == "my edit"
 
     HARMS["zeroed"](run / "model/adapter_model.safetensors")
     assert main([*job, "out=run"]) == 2

@@ -124,6 +124,13 @@ def test_gates_honour_what_a_models_ancestors_trained_on(train, capsys):
     assert evaluate(["eval.model=grandchild", "data.test=rows.jsonl", "eval.gates.a={metric:stops,min:0.5}"]) == 2
     assert "trained on 96 of its 120 rows" in capsys.readouterr().err
 
+    for rows, exits in (
+        ("rows.jsonl", (0, 3)),
+        ("new.jsonl", (2,)),
+    ):  # forgetting is of the base's rows, not of its own
+        gate = f"eval.gates.a={{metric:loss,data:{rows},vs:base,margin:0}}"
+        assert evaluate(["eval.model=grandchild", gate]) in exits
+
     for folder in ("model", "export/merged"):  # as the first release left them
         (parent / folder / seen.FILE).unlink()
     (parent / "checksums.json").unlink()
@@ -160,6 +167,9 @@ def test_opening_a_run_runs_no_code_and_sends_no_key_unless_the_command_allows_i
     with serving(lambda _: "red") as server:
         rival = {"theirs": {"url": server.url, "key_env": "SECRET"}}
         gates = {"a": {"metric": "exact_match", "vs": "theirs"}}
+        assert evaluate([changed_run(eval={"models": rival, "gates": gates})]) == 2
+        assert evaluate([changed_run(eval={"models": {"base": rival["theirs"]}, "gates": {}})]) == 2
+        rival = {"theirs": {"url": server.url, "system_file": "mine.py"}}
         assert evaluate([changed_run(eval={"models": rival, "gates": gates})]) == 2
     assert not server.headers
     run = changed_run(export={"llama_cpp": "theirs/bin"}, eval={"url": "http://localhost:1/v1"})

@@ -58,7 +58,7 @@ def test_a_mistake_in_any_run_is_refused_before_the_first(setting, job):
 def test_a_downloaded_job_runs_with_no_network(job, model_folder):
     files = {path.name: path.read_bytes() for path in model_folder.iterdir()}
     command = [sys.executable, "-m", "train"]
-    job = [*job, "model.name=acme/student", "eval.gates.rival={metric:loss,vs:acme/rival}"]
+    job = [*job, "model.name=acme/student", "eval.gates.rival={metric:loss,vs:acme/rival,interval:false}"]
     with hub.serving({"acme/student": files | {"pytorch_model.bin": b"again"}, "acme/rival": files}) as server:
         environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "0"}
         subprocess.run([*command, "download", *job], env=environment, check=True)

@@ -17,7 +17,7 @@ from retort.console import say
 from retort.device import Device
 from retort.errors import RunError
 from retort.example import usual_system_prompt
-from retort.files import PARTIAL, digest, discard, move, read_json, write_json, write_text
+from retort.files import PARTIAL, digest, move, read_json, write_json, write_text
 from retort.models import GgufModel, LocalModel
 from retort.run_folder import RunFolder
 from train.export.compare import Comparison, Original
@@ -58,8 +58,8 @@ def check_tools(config: Config) -> None:
         gguf.check_tools(config.export)
 
 
-def drop_damaged(folder: RunFolder) -> None:
-    """Deletes the exports that have a damaged file, so that they are made again if they are still asked for."""
+def drop_damaged(folder: RunFolder, wanted: Sequence[str]) -> None:
+    """Withdraws the exports that have a damaged file. One that won't be made again is set aside, not deleted."""
     checksums, merged = folder.checksums, folder.export / PLACES["merged"]
     if not folder.export.is_dir():
         return
@@ -71,15 +71,17 @@ def drop_damaged(folder: RunFolder) -> None:
     folder.set_aside(damage)
     names = {Path(name).parts[1] for name in damage}
     formats = [name for name in PLACES if names & {PLACES[name], RECORD, *["Modelfile"] * (name == "gguf")}]
-    withdraw(folder, formats, "is damaged. List it in export.formats to make it again")
+    withdraw(folder, formats, "is damaged", keep=[name for name in formats if name not in wanted])
 
 
-def withdraw(folder: RunFolder, formats: Sequence[str] = tuple(PLACES), why: str = "no longer passes") -> None:
+def withdraw(
+    folder: RunFolder, formats: Sequence[str] = tuple(PLACES), why: str = "no longer passes", keep: Sequence[str] = ()
+) -> None:
     """Only what Retort put there is deleted."""
     folder.checksums.forget(folder.export)
     for name in formats:
         if (path := folder.export / PLACES[name]).exists():
-            discard(path)
+            folder.delete(path, keep=name in keep)
             say("export", f"Withdrew {path}, which {why}.", "yellow")
     if "gguf" in formats:
         (folder.export / "Modelfile").unlink(missing_ok=True)
@@ -139,9 +141,7 @@ class Exporter:
             results = Results.read(findings) if (findings / "gates.json").is_file() else None
             if not results or results.is_complete:
                 return Export(name, precision, Comparison(**stored), results)
-        if findings.exists():
-            discard(findings)
-        self.folder.checksums.forget(findings)
+        self.folder.delete(findings)
         model = self._model(name, precision, path)
         comparison = self.original.compare(model)
         if comparison.mean_difference > BROKEN and not precision.startswith(("q", "iq", "tq", "mx")):
@@ -173,7 +173,7 @@ class Exporter:
         export.mkdir(exist_ok=True)
         for name in formats:
             if (export / PLACES[name]).exists():
-                discard(export / PLACES[name])
+                self.folder.delete(export / PLACES[name])
             move(scratch / PLACES[name], export / PLACES[name])
         if "gguf" in formats:
             self._write_modelfile()
@@ -207,7 +207,7 @@ def _made(folder: RunFolder) -> dict[str, dict[str, str]]:
 def _record(folder: RunFolder, made: dict[str, dict[str, str]]) -> None:
     if made:
         write_json(folder.export / RECORD, made)
-        folder.checksums.record(folder.export, [RECORD, PLACES["gguf"], "Modelfile"])
+        folder.checksums.record(folder.export)
         if "merged" in made:
             folder.checksums.record(folder.export / PLACES["merged"])
         return
