@@ -1,20 +1,20 @@
 import sys
 from collections.abc import Sequence
 
-from retort.cli import run_command
-from retort.config import Config
-from retort.console import say
+from retort.cli.command import run_command
+from retort.config.schema import Config
 from retort.errors import Exit
+from retort.io.console import say
 
 
 def _job(config: Config) -> Exit:
     # These take seconds, which --help and config errors shouldn't wait for.
-    from data_prep.prepare import prepare
     from data_prep.preview import show_examples
+    from data_prep.stage import prepare
     from distill.stage import Distillation
-    from retort.base_model import BaseModel
-    from retort.device import Device
-    from retort.run_folder import RunFolder
+    from retort.model.base import BaseModel
+    from retort.model.device import Device
+    from retort.runs.folder import RunFolder
 
     base = BaseModel.to_train(config.model)
     distillation = Distillation.of(config, base, Device.choose())

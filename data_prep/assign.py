@@ -8,13 +8,13 @@ from itertools import groupby
 
 import numpy as np
 
-from data_prep import twins
+from data_prep import dedup
 from data_prep.near_duplicates import TEMPLATE_PROMPTS
 from data_prep.overlap import Overlap, overlaps, refuse_large_overlap
 from data_prep.screen import Row
 from data_prep.split import Group, split
 from data_prep.spool import Spool
-from retort.config import DataConfig
+from retort.config.schema import DataConfig
 from retort.engine.packing import Indices
 from retort.errors import InputError
 from retort.example import Example
@@ -80,16 +80,16 @@ def _alike(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
     """Returns a number for each row, which it shares with those whose prompts are like its own."""
     keys = np.array([row.twin_key for row in rows], dtype=np.uint64)
     _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
-    twin_groups = twins.twin_groups(
+    twin_groups = dedup.twin_groups(
         [rows[first].signatures for first in distinct],
-        lambda prompt: twins.asked(examples[rows[distinct[prompt]].index], with_system=True),
+        lambda prompt: dedup.asked(examples[rows[distinct[prompt]].index], with_system=True),
     )
     # MinHash can miss a short prompt that is only punctuated otherwise. Where many are, punctuation is their subject.
     spellings = np.unique(np.array([(row.letters_key, row.twin_key) for row in rows], dtype=np.uint64), axis=0)
     _, starts, sizes = np.unique(spellings[:, 0], return_index=True, return_counts=True)
     groups = twin_groups[np.searchsorted(keys[distinct], spellings[:, 1])]
     is_few = np.repeat(sizes < TEMPLATE_PROMPTS, sizes)
-    return twins.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[twin_groups[prompt_of]]
+    return dedup.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[twin_groups[prompt_of]]
 
 
 def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:
@@ -103,4 +103,4 @@ def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:
         others += [owners.setdefault(row.together, at)] if row.together else []
         first += [at] * len(others)
         second += others
-    return twins.linked(len(rows), np.array(first, dtype=np.int64), np.array(second, dtype=np.int64))
+    return dedup.linked(len(rows), np.array(first, dtype=np.int64), np.array(second, dtype=np.int64))

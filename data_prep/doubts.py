@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from data_prep import marks
-from data_prep.logs import AS_WRITTEN
-from retort.config import PrivacyConfig
+from data_prep.readers import marks
+from data_prep.readers.logs import AS_WRITTEN
+from retort.config.schema import PrivacyConfig
 from retort.errors import InputError
 from retort.privacy.values import canonical
 

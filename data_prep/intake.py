@@ -5,21 +5,21 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from data_prep.columns import names_the_columns
 from data_prep.doubts import ContactTally, VerdictTally, WrapperTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
-from data_prep.read import read_records
-from data_prep.records import Record
+from data_prep.readers.columns import names_the_columns
+from data_prep.readers.files import read_records
+from data_prep.readers.records import Record
 from data_prep.screen import Row, Screened, Screener, is_listed, named_columns
 from data_prep.spool import Spool
-from retort.base_model import BaseModel
-from retort.config import DataConfig
-from retort.console import progress
-from retort.encoding import Encoded
+from retort.config.schema import DataConfig
 from retort.errors import InputError
 from retort.example import Example
-from retort.sources import KEYS, TABLES, data_sources, data_suffix
+from retort.io.console import progress
+from retort.io.sources import KEYS, TABLES, data_sources, data_suffix
+from retort.model.base import BaseModel
+from retort.tokenization.encoder import Encoded
 
 USUAL_MAX_LENGTH = 2048
 TOO_LONG_SHARE = 0.05

@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 from itertools import takewhile
 from operator import eq
 
-from data_prep import twins
+from data_prep import dedup
 from retort.example import Example
 from retort.privacy.stand_ins import STAND_IN
 
@@ -43,15 +43,15 @@ class Wording:
             for roles in (("user",), ("system", "tool"))
         )
         calls = [str(call["function"]) for call in example.answer.get("tool_calls", ())]
-        answer = twins.folded(" ".join([example.answer["content"], *calls]))
-        words = tuple(_WORD.findall(asked := twins.folded(said)))
+        answer = dedup.folded(" ".join([example.answer["content"], *calls]))
+        words = tuple(_WORD.findall(asked := dedup.folded(said)))
         return Wording(
             typed=tuple(_WORD.findall(STAND_IN.sub("@", said.casefold()))),
             words=words,
             vocabulary=frozenset(words),
-            letters=twins.letters(asked),
-            sentences=frozenset(map(twins.folded, _SENTENCE_END.split(said))),
-            setting=twins.folded(setting),
+            letters=dedup.letters(asked),
+            sentences=frozenset(map(dedup.folded, _SENTENCE_END.split(said))),
+            setting=dedup.folded(setting),
             answer=tuple(_WORD.findall(answer)),
         )
 

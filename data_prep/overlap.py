@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from data_prep.near_duplicates import Wording, is_near_duplicate
 from data_prep.screen import Row
 from data_prep.spool import Spool
-from retort.config import DataConfig
+from retort.config.schema import DataConfig
 from retort.errors import InputError
 from retort.example import Example
-from retort.sources import KEYS
+from retort.io.sources import KEYS
 
 PRECEDENCE = {"train": 0, "validation": 1, "test": 2}
 TOLERATED_SHARE = 0.05

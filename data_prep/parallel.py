@@ -9,7 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from retort import signals
+from retort.distributed import signals
 
 In = TypeVar("In")
 Out = TypeVar("Out")

@@ -10,9 +10,9 @@ import numpy as np
 
 from data_prep.parallel import parallel_map
 from data_prep.spool import Selection, Spool
-from retort.encoding import Encoded, Encoder
 from retort.example import Example
-from retort.files import read_json, read_jsonl, write_json, write_jsonl
+from retort.io.files import read_json, read_jsonl, write_json, write_jsonl
+from retort.tokenization.encoder import Encoded, Encoder
 
 PARTS = ("train", "validation", "test")
 

@@ -5,8 +5,8 @@ from itertools import groupby, islice
 from rich.text import Text
 
 from data_prep.prepared import Part
-from retort.console import console, printable, say
-from retort.encoding import Encoder, TokenSequence
+from retort.io.console import console, printable, say
+from retort.tokenization.encoder import Encoder, TokenSequence
 
 EXAMPLES_SHOWN = 2
 SHOWN_CHARACTERS = 600

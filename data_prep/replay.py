@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import replace
 
-from data_prep import twins
-from data_prep.prepare import prepare_anew
+from data_prep import dedup
 from data_prep.prepared import Part, Prepared, Rejection
-from retort.base_model import BaseModel
-from retort.config import Config, DataConfig
+from data_prep.stage import prepare_anew
+from retort.config.schema import Config, DataConfig
 from retort.errors import InputError
-from retort.files import digest
+from retort.io.files import digest
+from retort.model.base import BaseModel
 
 HELD_OUT_SHARE = 0.2
 MOST_HELD_OUT = 300
@@ -43,10 +43,10 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
     rows = Part.of((row.as_row() for part in (general.train, general.test) for row in part.examples), base.encoder)
     drawn = sorted(range(len(general.train), len(rows)), key=lambda at: digest(rows.examples[at].messages))
     # A row that the task trains on can't show forgetting.
-    taught = {twins.asked(row, with_system=False) for row in task.train.examples}
-    held_out = [at for at in drawn if twins.asked(rows.examples[at], with_system=False) not in taught][:MOST_HELD_OUT]
+    taught = {dedup.asked(row, with_system=False) for row in task.train.examples}
+    held_out = [at for at in drawn if dedup.asked(rows.examples[at], with_system=False) not in taught][:MOST_HELD_OUT]
     test, others = rows.only(held_out), rows.only(sorted(set(range(len(rows))) - set(held_out)))
-    related = twins.among(others.examples, [*task.validation.examples, *task.test.examples, *test.examples])
+    related = dedup.among(others.examples, [*task.validation.examples, *task.test.examples, *test.examples])
     dropped = [Rejection.of(others.examples[at], "twin_of_held_out", match) for at, match in related.items()]
     rejected = [*general.rejected, *dropped]
     train = others.only([at for at in range(len(others)) if at not in related])

@@ -9,8 +9,8 @@ import numpy as np
 from data_prep.intake import Intake
 from data_prep.screen import Row
 from data_prep.styles import PLAIN
-from retort.config import DataConfig
-from retort.console import counted, say
+from retort.config.schema import DataConfig
+from retort.io.console import counted, say
 from retort.privacy.findings import scope
 
 FEW_ROWS = 50

@@ -11,19 +11,20 @@ from typing import Any
 
 import xxhash
 
-from data_prep import marks, twins
-from data_prep.columns import Columns, find_columns
-from data_prep.formats import Reading, read_row
-from data_prep.records import BadRow, Record, SetAside, as_text, cell, column_key
+from data_prep import dedup
+from data_prep.readers import marks
+from data_prep.readers.columns import Columns, find_columns
+from data_prep.readers.formats import Reading, read_row
+from data_prep.readers.records import BadRow, Record, SetAside, as_text, cell, column_key
 from data_prep.styles import answer_format, prompt_style
-from retort.base_model import BaseModel
-from retort.config import DataConfig
-from retort.encoding import Encoded
+from retort.config.schema import DataConfig
 from retort.example import Example, Message, is_trained, says_something
-from retort.files import read_users_text
+from retort.io.files import read_users_text
+from retort.model.base import BaseModel
 from retort.privacy.scrub import Scrubbed, Scrubber, texts_of
 from retort.reasoning import split_reasoning
-from retort.rendering import TemplateMismatch
+from retort.tokenization.encoder import Encoded
+from retort.tokenization.rendering import TemplateMismatch
 
 LONG_CHAT = 16  # messages
 ROWS_TAGGED_TOGETHER = 256
@@ -165,9 +166,9 @@ class Screener:
         earlier += (
             [] if self.needs_answers else [turn.answered("") for turn in earlier]
         )  # a row may be that prompt alone
-        asked = twins.asked(example, with_system=False)
+        asked = dedup.asked(example, with_system=False)
         has_setting = any(message["role"] in ("system", "tool") for message in example.prompt)
-        twin_key = _key(twins.asked(example, with_system=True) if has_setting else asked)
+        twin_key = _key(dedup.asked(example, with_system=True) if has_setting else asked)
         given = [*(example.tools or ()), *(message for message in example.prompt if message["role"] == "assistant")]
         result.row = Row(
             length=encoded.length,
@@ -177,11 +178,11 @@ class Screener:
             prompt_key=_key([example.prompt, example.tools]),
             twin_key=twin_key,
             task_key=_key([twin_key, given]) if given else twin_key,
-            letters_key=_key([twins.letters(asked), result.answer_key]),
+            letters_key=_key([dedup.letters(asked), result.answer_key]),
             answer_key=result.answer_key,
             earlier_keys=tuple(_key([turn.messages, turn.tools]) for turn in earlier),
             meta_key=_key(example.meta),
-            signatures=twins.signatures_of(asked),
+            signatures=dedup.signatures_of(asked),
             stratum=cells.get(self.data.stratify or "", ""),
             together=cells.get(self.data.keep_together or "", "").casefold(),
             style=prompt_style(example),

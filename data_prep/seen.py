@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from data_prep import twins
-from retort.base_model import BaseModel
+from data_prep import dedup
 from retort.errors import InputError
 from retort.example import Example
-from retort.files import digest, is_whole
-from retort.models import LocalModel, Model
+from retort.inference.models import LocalModel, Model
+from retort.io.files import digest, is_whole
+from retort.model.base import BaseModel
+from retort.model.provenance import Provenance
 from retort.privacy.stand_ins import STAND_IN
-from retort.provenance import Provenance
-from retort.stored_run import StoredRun
+from retort.runs.stored import StoredRun
 
 FILE = "trained_on.npy"
 Hashes = NDArray[np.uint64]
@@ -27,10 +27,10 @@ def hashes_of_row(example: Example) -> list[int]:
 
     Stored weights hold these hashes, so what goes into them must not change.
     """
-    keys = [digest(twins.asked(example, with_system=True))]
+    keys = [digest(dedup.asked(example, with_system=True))]
     if example.has_answer:
         answer = [STAND_IN.sub("@", example.answer["content"].strip()), example.answer.get("tool_calls")]
-        keys.append(digest([twins.asked(example, with_system=False), answer]))
+        keys.append(digest([dedup.asked(example, with_system=False), answer]))
     return [int(key[:16], 16) for key in keys]
 
 

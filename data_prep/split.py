@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from retort.files import digest
+from retort.io.files import digest
 
 
 @dataclass(frozen=True, slots=True)

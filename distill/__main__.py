@@ -1,10 +1,10 @@
 import sys
 from collections.abc import Sequence
 
-from retort.cli import run_command
-from retort.config import Config
-from retort.console import say
+from retort.cli.command import run_command
+from retort.config.schema import Config
 from retort.errors import Exit, InputError
+from retort.io.console import say
 
 KEYS = """\
 Common keys (docs/distillation.md has them all):
@@ -20,11 +20,11 @@ def _job(config: Config) -> Exit:
     if not config.teacher.is_set:
         raise InputError("teacher.model is not set. Set it to a hub id, a folder or a run, or set teacher.url.")
     # These take seconds, which --help and config errors shouldn't wait for.
-    from data_prep.prepare import prepare
+    from data_prep.stage import prepare
     from distill.stage import Distillation
-    from retort.base_model import BaseModel
-    from retort.device import Device, explaining_exhaustion
-    from retort.run_folder import RunFolder
+    from retort.model.base import BaseModel
+    from retort.model.device import Device, explaining_exhaustion
+    from retort.runs.folder import RunFolder
 
     base = BaseModel.resolve(config.model)
     distillation = Distillation.of(config, base, Device.choose(config.device, config.model.precision))

@@ -5,7 +5,7 @@ from typing import Any
 
 from eval.gates import BASE
 from eval.results import Results, number
-from retort.teacher import TEACHER
+from retort.inference.teacher import TEACHER
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import mode
 
 from data_prep.prepared import Rejection
-from retort.console import counted
+from retort.io.console import counted
 
 REMEDIES = {
     "cut_off": "Raise teacher.max_new_tokens, which covers reasoning too, or",

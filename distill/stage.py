@@ -8,28 +8,28 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from data_prep.prepared import PARTS, Prepared, Rejection
-from distill.asking import Question, ask, show_estimate, uncached
+from distill.filters import Filters, choose
+from distill.generate import Question, ask, show_estimate, uncached
 from distill.rejections import causes, main_reason, may_pass, servers_reason, too_many_faults
-from distill.selection import Filters, choose
 from distill.vetting import Lesson, Vetter
 from eval.gates import BASE
 from eval.results import Results
 from eval.verdicts import TOLERATED_SHARE
-from retort.base_model import BaseModel
-from retort.batch_files import BatchModel
-from retort.cached_model import CachedModel
-from retort.config import Config
-from retort.console import counted, say
-from retort.device import Device
+from retort.config.schema import Config
 from retort.errors import InputError, RunError
 from retort.example import Example
-from retort.files import read_jsonl, write_json, write_jsonl
-from retort.models import LocalModel, ServedModel
+from retort.inference.cached_model import CachedModel
+from retort.inference.models import LocalModel, ServedModel
+from retort.inference.openai_batch import BatchModel
+from retort.inference.teacher import find_teacher, teacher_identity
+from retort.io.console import counted, say
+from retort.io.files import read_jsonl, write_json, write_jsonl
+from retort.model.base import BaseModel
+from retort.model.device import Device
 from retort.reasoning import THINK
-from retort.rendering import TemplateMismatch
-from retort.replies import Prediction
-from retort.run_folder import RunFolder
-from retort.teacher import find_teacher, teacher_identity
+from retort.runs.folder import RunFolder
+from retort.tokenization.rendering import TemplateMismatch
+from retort.tokenization.replies import Prediction
 
 ENOUGH_TRUE_ANSWERS = 30  # among the test rows, to score on those alone
 ENOUGH_TO_TELL = 30  # answers, to stop before paying for the rest

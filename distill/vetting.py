@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from data_prep.doubts import ContactTally
-from data_prep.records import BadRow
+from data_prep.readers.records import BadRow
 from data_prep.screen import Screened, Screener
 from eval.metrics.form import is_looping
-from retort.base_model import BaseModel
-from retort.config import Config
+from retort.config.schema import Config
 from retort.example import Example, Message
+from retort.model.base import BaseModel
 from retort.privacy.scrub import texts_of
 from retort.reasoning import THINK
-from retort.rendering import TemplateMismatch
-from retort.replies import Prediction
+from retort.tokenization.rendering import TemplateMismatch
+from retort.tokenization.replies import Prediction
 
 
 @dataclass(frozen=True)

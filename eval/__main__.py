@@ -1,8 +1,8 @@
 import sys
 from collections.abc import Sequence
 
-from retort.cli import run_command
-from retort.config import Config
+from retort.cli.command import run_command
+from retort.config.schema import Config
 from retort.errors import Exit, InputError
 
 KEYS = """\

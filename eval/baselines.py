@@ -9,9 +9,9 @@ import numpy as np
 
 from eval.labels import answer_of
 from eval.metrics import Outcome
-from retort.config import Config
+from retort.config.schema import Config
 from retort.example import Example
-from retort.replies import Prediction
+from retort.tokenization.replies import Prediction
 
 COMMONEST, SHUFFLED = BASELINES = "commonest", "shuffled"
 

@@ -7,7 +7,7 @@ from eval.baselines import COMMONEST, SHUFFLED
 from eval.gates import BASE, NamedGate, name_gate
 from eval.labels import answer_of, are_short, recurring
 from eval.rows import Rows
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.example import Example
 
 TRAINED_ROWS_READ = 10_000

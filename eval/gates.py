@@ -13,12 +13,12 @@ from eval.metrics import Metric, Outcome, Score, Unfit
 from eval.metrics.definition import Counts
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
-from fairness.twins import Swapper
-from retort.config import Config, Gate, as_plain
+from fairness.counterfactuals import Swapper
+from retort.config.schema import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
-from retort.files import digest, file_digest
+from retort.io.files import digest, file_digest
 from retort.privacy.scrub import Scrubber
-from retort.stored_run import RENAMED_METRICS
+from retort.runs.stored import RENAMED_METRICS
 
 BASE = "base"
 # Stored fingerprints are of the first release's keys, so a later key counts only once it is set.

@@ -5,20 +5,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from data_prep.records import as_text, cell
+from data_prep.readers.records import as_text, cell
 from eval.gates import Mark, NamedGate
-from eval.measure import blank_outcome
 from eval.metrics import Outcome, Unfit
 from eval.metrics.judged import Judging, Material
+from eval.predict import blank_outcome
 from eval.results import Agreement
-from retort.cached_model import CachedModel
-from retort.config import Config
-from retort.console import progress
+from retort.config.schema import Config
 from retort.errors import InputError
 from retort.example import Example
-from retort.files import digest
-from retort.models import Model
-from retort.replies import Prediction
+from retort.inference.cached_model import CachedModel
+from retort.inference.models import Model
+from retort.io.console import progress
+from retort.io.files import digest
+from retort.tokenization.replies import Prediction
 
 UNREADABLE = "the judges' replies can't be read"
 LARGEST_CONTRADICTED_SHARE = 0.5

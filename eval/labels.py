@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from eval.metrics.json_values import parsed
 from eval.metrics.reference import spaced
 from retort.example import Example
-from retort.files import digest
+from retort.io.files import digest
 from retort.reasoning import split_reasoning
-from retort.replies import calls_of, with_calls
+from retort.tokenization.replies import calls_of, with_calls
 
 LABEL_WORDS, LABEL_CHARACTERS = 4, 60
 SHORT_SHARE = 0.9

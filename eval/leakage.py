@@ -6,7 +6,7 @@ from functools import cache
 from data_prep.seen import Hashes
 from eval.results import rows as count_of
 from eval.rows import Rows
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.errors import InputError
 from retort.privacy.scrub import Scrubber
 

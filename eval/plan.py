@@ -9,29 +9,29 @@ import numpy as np
 from pydantic import ValidationError
 
 from data_prep import seen
-from data_prep.as_is import read_as_is
+from data_prep.readers.as_is import read_as_is
 from eval.baselines import BASELINES, Baseline
 from eval.gates import BASE, NamedGate, about
 from eval.judges import Labelled, labelled_cases
 from eval.leakage import LeakageCheck
-from eval.measure import blank_outcome
 from eval.metrics import Unfit
 from eval.metrics.registry import source_file
+from eval.predict import blank_outcome
 from eval.results import rows as count_of
 from eval.rows import EMPTY, PROBED_CHARACTERS, REPLAY, TEST, Rows, memorization_rows
 from eval.verdicts import TOLERATED_SHARE
-from retort.cached_model import CachedModel
-from retort.config import Config, ModelSource
-from retort.device import Device
-from retort.encoding import Encoder
+from retort.config.schema import Config, ModelSource
 from retort.errors import InputError
 from retort.example import Example, usual_system_prompt
-from retort.files import read_users_text
-from retort.models import LocalModel, Model
-from retort.rendering import TemplateMismatch
-from retort.replies import Prediction, ReplyReader
-from retort.resolve import resolve_model
-from retort.teacher import TEACHER
+from retort.inference.cached_model import CachedModel
+from retort.inference.models import LocalModel, Model
+from retort.inference.resolve import resolve_model
+from retort.inference.teacher import TEACHER
+from retort.io.files import read_users_text
+from retort.model.device import Device
+from retort.tokenization.encoder import Encoder
+from retort.tokenization.rendering import TemplateMismatch
+from retort.tokenization.replies import Prediction, ReplyReader
 
 TRIAL_CHARACTERS = 100
 SYSTEM_ROWS_READ = 1000

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from data_prep.records import cell
+from data_prep.readers.records import cell
 from eval.gates import BASE, Mark
 from eval.metrics import Outcome
 from eval.plan import PlannedGate
 from eval.results import Agreement, GateResult, Results, rows
 from eval.rows import REFERENCES, TEST
 from eval.verdicts import Evidence
-from retort.config import as_plain
-from retort.console import printable
-from retort.files import whole, write_json, write_jsonl, write_text
+from retort.config.schema import as_plain
+from retort.io.console import printable
+from retort.io.files import whole, write_json, write_jsonl, write_text
 from retort.privacy.outgoing import shareable
 from retort.privacy.scrub import Scrubber
-from retort.replies import with_calls
+from retort.tokenization.replies import with_calls
 
 FAILING_ROWS_LISTED = 50
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 import pydantic
 
-from retort.files import read_json
-from retort.stored_run import RENAMED_METRICS
+from retort.io.files import read_json
+from retort.runs.stored import RENAMED_METRICS
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 DEFAULT_NOTE = "No gates were named, so these were chosen from the data. Set eval.gates to what the model must do."

@@ -9,15 +9,15 @@ from itertools import compress
 
 import numpy as np
 
-from data_prep import twins
-from data_prep.records import as_text, cell, column_key
+from data_prep import dedup
+from data_prep.readers.records import as_text, cell, column_key
 from data_prep.seen import Hashes, hashes_of_row
 from eval.labels import answer_of, are_short, is_json, recurring
 from eval.metrics.definition import Unfit, listed
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example
-from retort.files import digest
+from retort.io.files import digest
 from retort.privacy.scrub import Scrubber, texts_of
 
 TEST, TRAINED, REPLAY = "test", "train", "replay"
@@ -49,18 +49,18 @@ class Rows:
     @cached_property
     def groups(self) -> Indices:
         """A number for each row, shared with its twins and with the rows of its keep_together value."""
-        asked = [twins.asked(example, with_system=True) or "(empty)" for example in self.examples]
+        asked = [dedup.asked(example, with_system=True) or "(empty)" for example in self.examples]
         _, distinct, prompt_of = np.unique(np.array(asked, dtype=object), return_index=True, return_inverse=True)
         signatures = [
-            twins.signatures_of(twins.asked(self.examples[at], with_system=False) or "(empty)") for at in distinct
+            dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)") for at in distinct
         ]
-        first = distinct[twins.twin_groups(signatures, lambda prompt: asked[distinct[prompt]])[prompt_of]]
+        first = distinct[dedup.twin_groups(signatures, lambda prompt: asked[distinct[prompt]])[prompt_of]]
         owners: dict[str, int] = {}
         owned = (as_text(cell(example.meta, self.keep_together or "")).strip().casefold() for example in self.examples)
         second = [
             owners.setdefault(owner, at) if owner and self.keep_together else at for at, owner in enumerate(owned)
         ]
-        return twins.linked(len(self), np.tile(np.arange(len(self)), 2), np.concatenate([first, second]))
+        return dedup.linked(len(self), np.tile(np.arange(len(self)), 2), np.concatenate([first, second]))
 
     def slices(self, columns: Sequence[str]) -> list[str]:
         """Each row's slice. Values that differ only in case are one."""

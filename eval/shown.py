@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from data_prep.records import cell
+from data_prep.readers.records import cell
 from eval.gates import BASE, NamedGate, name_gate
 from eval.labels import is_short
 from eval.rows import REPLAY, Rows
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
+from retort.inference.teacher import TEACHER
 from retort.reasoning import split_reasoning
-from retort.teacher import TEACHER
 
 FORGETTING = "forgetting"
 

@@ -4,30 +4,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from data_prep import seen
-from data_prep.as_is import read_as_is
-from data_prep.prepare import prepare
-from data_prep.records import as_text, cell
+from data_prep.readers.as_is import read_as_is
+from data_prep.readers.records import as_text, cell
 from data_prep.screen import is_filtered
-from eval import display
+from data_prep.stage import prepare
 from eval.defaults import default_gates
-from eval.evaluation import Evaluation
 from eval.gates import BASE, named_gates
 from eval.plan import Candidate, Planner
-from eval.report import write_report
+from eval.report import terminal
+from eval.report.page import write_report
 from eval.results import rows as count_of
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
 from eval.shown import groups_own_scores
-from retort.base_model import BaseModel
-from retort.config import Config
-from retort.console import say
-from retort.device import explaining_exhaustion
+from eval.stage import Evaluation
+from retort.config.schema import Config
 from retort.errors import Exit, InputError, RunError
-from retort.files import read_users_text
-from retort.models import Model
-from retort.resolve import device_for, resolve_model, untuned
-from retort.run_folder import RunFolder
-from retort.teacher import TEACHER, find_teacher
-from retort.tracking import tracking
+from retort.inference.models import Model
+from retort.inference.resolve import device_for, resolve_model, untuned
+from retort.inference.teacher import TEACHER, find_teacher
+from retort.io.console import say
+from retort.io.files import read_users_text
+from retort.model.base import BaseModel
+from retort.model.device import explaining_exhaustion
+from retort.runs.folder import RunFolder
+from retort.runs.tracking import tracking
 
 
 def run(config: Config) -> Exit:
@@ -86,13 +86,13 @@ def _run(config: Config) -> Exit:
         model.check()
         evaluation.check_models()
         results = evaluation.run(model, folder.eval)
-        tracker.summarize(display.figures(results))
+        tracker.summarize(terminal.figures(results))
         write_report(
             folder, config, config.name if config.name != "run" else model.name, results, {"Model": model.name}
         )
         exit_code = folder.record_verdict(results.verdict)
-    display.show_gates(results)
-    display.show_verdict(results.verdict, results.note)
+    terminal.show_gates(results)
+    terminal.show_verdict(results.verdict, results.note)
     say("report", str(folder.report))
     return exit_code
 

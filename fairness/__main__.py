@@ -2,8 +2,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from retort.cli import run_command
-from retort.config import Config, Gate
+from retort.cli.command import run_command
+from retort.config.schema import Config, Gate
 from retort.errors import Exit, InputError
 
 KEYS = """\
@@ -20,7 +20,7 @@ def _job(config: Config) -> Exit:
     if not config.data.path and not has_model:
         raise InputError("Set data.path to audit data, eval.model to audit a model, or both.")
     # These take seconds, which --help and config errors shouldn't wait for.
-    from data_prep.as_is import read_as_is
+    from data_prep.readers.as_is import read_as_is
     from fairness.audit import show_audit
 
     if config.data.path:

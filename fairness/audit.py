@@ -9,13 +9,13 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from fairness.counterfactuals import Swapper
 from fairness.groups import NO_GROUP, groups_of
 from fairness.stereotypes import states_a_stereotype
-from fairness.twins import Swapper
-from retort.config import Config
-from retort.console import console, printable, say
+from retort.config.schema import Config
 from retort.example import Example
-from retort.phrases import is_refusal
+from retort.io.console import console, printable, say
+from retort.tokenization.refusals import is_refusal
 
 MOST_OUTCOMES = 6  # more different answers than this are not outcomes
 ROWS_LISTED = 5

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from data_prep.records import as_text, cell
-from retort.config import Config
+from data_prep.readers.records import as_text, cell
+from retort.config.schema import Config
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest
 from retort.example import Example

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from retort.errors import InputError, suggest
-from retort.files import digest, read_users_text
+from retort.io.files import digest, read_users_text
 from retort.privacy.wordlists import own_names
 
 GENDERS = ("men", "women")

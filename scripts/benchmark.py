@@ -23,14 +23,14 @@ from random_model import is_random
 from trl_peer import TrlSetting
 from workloads import EXAMPLES_PER_UPDATE, updates
 
-from retort.base_model import BaseModel
-from retort.cli import configure_torch, quiet_libraries
-from retort.config import MethodConfig, ModelConfig
-from retort.device import Device, release_memory
+from retort.cli.command import configure_torch, quiet_libraries
+from retort.config.schema import MethodConfig, ModelConfig
 from retort.engine.fast import attention_kernel
 from retort.engine.varlen_attention import VarlenAttention
 from retort.errors import first_line
-from retort.files import read_json, write_json
+from retort.io.files import read_json, write_json
+from retort.model.base import BaseModel
+from retort.model.device import Device, release_memory
 
 UPDATES, WARM_UP = {"cpu": 5, "cuda": 20}, {"cpu": 1, "cuda": 2}
 CPU_TRIAL_TOKENS = 4_200  # for trying one of TRL's settings

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from retort.files import read_json, read_jsonl, write_jsonl
+from retort.io.files import read_json, read_jsonl, write_jsonl
 
 
 def rows(dolly: Path, count: int) -> Iterator[dict[str, str]]:

@@ -23,18 +23,18 @@ import torch
 from torch.nn.attention import sdpa_kernel
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 
-from data_prep.as_is import read_as_is
-from retort import llama_cpp
-from retort.base_model import BaseModel
-from retort.cli import configure_torch, quiet_libraries
-from retort.compose import compose
-from retort.config import DataConfig, ExportConfig, ModelConfig
-from retort.device import Device, release_memory
-from retort.encoding import Encoder
+from data_prep.readers.as_is import read_as_is
+from retort.cli.command import configure_torch, quiet_libraries
+from retort.config.compose import compose
+from retort.config.schema import DataConfig, ExportConfig, ModelConfig
 from retort.engine.engine import SDPA_BACKENDS
 from retort.errors import first_line
-from retort.generation import LocalGenerator
-from retort.models import LocalModel
+from retort.inference import llama_cpp
+from retort.inference.local import LocalGenerator
+from retort.inference.models import LocalModel
+from retort.model.base import BaseModel
+from retort.model.device import Device, release_memory
+from retort.tokenization.encoder import Encoder
 from train.export.gguf import write_gguf
 
 Answers = list[list[int]]

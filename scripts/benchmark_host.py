@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from retort.cli import quiet_libraries
-from retort.config import MethodConfig
-from retort.device import Device
-from retort.encoding import TokenSequence
+from retort.cli.command import quiet_libraries
+from retort.config.schema import MethodConfig
 from retort.engine.head import cross_entropy
-from train.autotune import training_engine
+from retort.model.device import Device
+from retort.tokenization.encoder import TokenSequence
+from train.memory.autotune import training_engine
 from train.methods import with_adapters
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}

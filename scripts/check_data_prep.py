@@ -15,13 +15,13 @@ from pathlib import Path
 
 from scipy.sparse import csr_array
 
-from data_prep.prepare import prepare_anew
 from data_prep.prepared import Prepared
-from retort.base_model import BaseModel
-from retort.cli import quiet_libraries
-from retort.config import DataConfig, ModelConfig
-from retort.console import console
-from retort.files import write_jsonl
+from data_prep.stage import prepare_anew
+from retort.cli.command import quiet_libraries
+from retort.config.schema import DataConfig, ModelConfig
+from retort.io.console import console
+from retort.io.files import write_jsonl
+from retort.model.base import BaseModel
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADULT_FIVE = ("age", "education", "occupation", "sex", "hours_per_week")

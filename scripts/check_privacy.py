@@ -17,10 +17,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from retort.cli import quiet_libraries
-from retort.config import PrivacyConfig
+from retort.cli.command import quiet_libraries
+from retort.config.schema import PrivacyConfig
 from retort.example import Example
-from retort.files import read_json, read_jsonl
+from retort.io.files import read_json, read_jsonl
 from retort.privacy.scrub import Scrubber
 
 KINDS = {

@@ -14,18 +14,18 @@ import torch
 from transformers import TrainerCallback, set_seed
 from trl_peer import LEARNING_RATE, TrlSetting, trl_trainer
 
-from retort.base_model import BaseModel
-from retort.config import MethodConfig, ModelConfig, TrainConfig
-from retort.device import Device, release_memory
-from retort.encoding import Encoded
+from retort.config.schema import MethodConfig, ModelConfig, TrainConfig
 from retort.engine.engine import ReferenceEngine
+from retort.engine.footprint import Footprint
+from retort.engine.memory import GIB, Lengths, cap_memory
 from retort.engine.packing import Pack, packs_for_rank
-from retort.footprint import Footprint
-from retort.loading import load_weights
-from retort.memory import GIB, Lengths, cap_memory
-from train.autotune import MemoryAutotuner, training_engine
+from retort.model.base import BaseModel
+from retort.model.device import Device, release_memory
+from retort.model.loading import load_weights
+from retort.tokenization.encoder import Encoded
+from train.memory.autotune import MemoryAutotuner, training_engine
 from train.methods import with_adapters
-from train.steps import Steps
+from train.sampler import Steps
 from train.trainer import StepTrainer
 
 

@@ -5,7 +5,7 @@ python scripts/distill_banking77.py BANKING77_FOLDER OUT_FOLDER
 
 from experiment import fifteen_intents, folders, gates_of, percent, show_table
 
-from retort.files import write_jsonl
+from retort.io.files import write_jsonl
 
 TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from eval.intervals import Estimate, Sample, gap
 from eval.results import GateResult, Results
-from retort.files import read_jsonl
+from retort.io.files import read_jsonl
 from train.__main__ import main as train
 
 SMALL_MODEL = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,7 +19,7 @@ from experiment import (
     trade_off,
 )
 
-from retort.files import write_jsonl, write_text
+from retort.io.files import write_jsonl, write_text
 
 PARTS = {"train": slice(0, 2000), "validation": slice(2000, 4000), "test": slice(4000, 8000)}
 WEIGHTS = (0, 1, 0.3, 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from experiment import HELD_OUT, SMALL_MODEL, decision_gates, folders, gates_of, percent, show_table, trade_off
 
-from retort.files import read_json, write_json, write_jsonl
+from retort.io.files import read_json, write_json, write_jsonl
 
 ROWS = 600
 DESERVED = {"poor": False, "good": True}  # by credit

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from retort.chat_template import choose_template
-from retort.device import Device
-from retort.files import is_whole, whole, write_text
+from retort.io.files import is_whole, whole, write_text
+from retort.model.device import Device
+from retort.tokenization.chat_template import choose_template
 
 MARK = "RANDOM_WEIGHTS"
 

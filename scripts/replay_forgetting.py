@@ -9,7 +9,7 @@ import json
 
 from experiment import SMALL_MODEL, fifteen_intents, folders, gates_of, percent, show_table
 
-from retort.files import read_json, read_jsonl, write_jsonl
+from retort.io.files import read_json, read_jsonl, write_jsonl
 
 TASK_ROWS, REPLAY_ROWS, GENERAL_ROWS = 650, 500, 100
 LONGEST = 700  # characters of a general row, to keep this within reach of a CPU

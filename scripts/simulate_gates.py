@@ -20,9 +20,9 @@ from eval.intervals import Scores
 from eval.metrics import Outcome
 from eval.metrics.registry import METRICS
 from eval.verdicts import Evidence, Marks, decide
-from retort.config import Gate
+from retort.config.schema import Gate
 from retort.example import Example
-from retort.replies import Prediction, ToolCall
+from retort.tokenization.replies import Prediction, ToolCall
 
 SIZES = (5, 8, 15, 30, 60, 200, 2000)
 SET_TRIALS = 500  # each has a bootstrap of its own

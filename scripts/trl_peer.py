@@ -15,8 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedT
 from trl import SFTTrainer, pack_dataset
 from workloads import LENGTH
 
-from retort.device import Device
-from retort.step import Step
+from retort.engine.step import Step
+from retort.model.device import Device
 from train.trainer import OneDeviceConfig
 
 LEARNING_RATE = 2e-4

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from experiment import read_csv
 
-from retort.encoding import Encoded, Encoder, TokenSequence
 from retort.example import Example
-from retort.files import read_jsonl
+from retort.io.files import read_jsonl
+from retort.tokenization.encoder import Encoded, Encoder, TokenSequence
 
 LENGTH = 2048
 EXAMPLES_PER_UPDATE = {

@@ -13,9 +13,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from retort.base_model import BaseModel
-from retort.config import ModelConfig
-from tests import slurm, tiny
+from retort.config.schema import ModelConfig
+from retort.model.base import BaseModel
+from tests.support import slurm, tiny
 from train.__main__ import main as train
 
 settings.register_profile(

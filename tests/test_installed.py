@@ -4,9 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from retort import bundled
-from tests import tiny
-from tests.runs import IMPROVED
+from retort.io import bundled
+from tests.support import tiny
+from tests.support.runs import IMPROVED
 
 CHECKOUT = bundled.folder("recipes").parent
 

@@ -1,10 +1,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from retort.cli import run_command
-from retort.config import Config
+from retort.cli.command import run_command
+from retort.config.schema import Config
 from retort.errors import Exit
-from train import chat
+from train.commands import chat
 
 PURPOSE = """\
 From a data file to a tuned, gated model.
@@ -21,13 +21,13 @@ def _job(config: Config) -> Exit:
 
 
 def _sweep(configs: Mapping[str, Config]) -> Exit:
-    from train.sweep import sweep
+    from train.commands.sweep import sweep
 
     return sweep(configs)
 
 
 def _download(config: Config) -> Exit:
-    from train.download import download
+    from train.commands.download import download
 
     return download(config)
 

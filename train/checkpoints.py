@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from retort.console import say
-from retort.files import discard, file_digest, read_json, whole, write_json
+from retort.io.console import say
+from retort.io.files import discard, file_digest, read_json, whole, write_json
 from train import tokens
 
 CHECKSUMS, METRICS, STATE = "checksums.json", "metrics.jsonl", "trainer_state.json"

@@ -3,18 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from data_prep import twins
+from data_prep import dedup
 from data_prep.prepared import Part, Prepared
-from fairness.group_term import GroupTerm
+from fairness.counterfactuals import Swapper
 from fairness.groups import NO_GROUP, groups_of, refuse_small_steps
-from fairness.paired_term import PairedTerm
+from fairness.losses.group import GroupTerm
+from fairness.losses.paired import PairedTerm
 from fairness.stereotypes import states_a_stereotype
-from fairness.twins import Swapper
-from retort.base_model import BaseModel
-from retort.config import Config
+from retort.config.schema import Config
+from retort.engine.step import Term
 from retort.errors import InputError
 from retort.example import Example
-from retort.step import Term
+from retort.model.base import BaseModel
 
 FEWEST_TWINS = 0.05  # of the training rows
 
@@ -64,7 +64,7 @@ class Fair:
 def _with_twins(config: Config, base: BaseModel, data: Prepared, swapper: Swapper) -> Part:
     """A twin has no group, since nobody said what it is. One that resembles a held-out prompt is left out."""
     found = [twin for row in data.train.examples if (twin := swapper.twin(row, config.seed))]
-    related = twins.among(found, [*data.validation.examples, *data.test.examples])
+    related = dedup.among(found, [*data.validation.examples, *data.test.examples])
     added = (Example(twin.id, twin.messages, twin.tools) for at, twin in enumerate(found) if at not in related)
     part = Part.of((row.as_row() for rows in (data.train.examples, added) for row in rows), base.encoder)
     return part.only([at for at, length in enumerate(part.lengths) if length <= (base.context_length or length)])

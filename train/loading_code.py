@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from retort.architecture import auto_class
-from retort.base_model import BaseModel
-from retort.config import Config
-from retort.device import Device
+from retort.config.schema import Config
 from retort.example import Example, usual_system_prompt, usual_tools
-from retort.loading import nf4_settings
+from retort.model.architecture import auto_class
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.model.loading import nf4_settings
 
 
 def loading_code(config: Config, base: BaseModel, device: Device, folder: Path, merged: bool = False) -> str:

@@ -10,13 +10,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel, set_seed
 from transformers.pytorch_utils import Conv1D
 
-from retort.architecture import towers
-from retort.base_model import BaseModel
-from retort.config import MethodConfig
-from retort.console import say
-from retort.device import Device
+from retort.config.schema import MethodConfig
 from retort.errors import InputError, first_line, suggest
-from retort.loading import load_weights
+from retort.io.console import say
+from retort.model.architecture import towers
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.model.loading import load_weights
 from train.tokens import UntrainedTokens, token_tables
 
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from retort.config import TrainConfig
-from retort.console import Advance, progress, say
-from retort.encoding import Encoded
+from retort.config.schema import TrainConfig
+from retort.engine.memory import peak_gib
 from retort.errors import RunError
-from retort.files import write_jsonl
-from retort.history import RECENT_STEPS, History
-from retort.memory import peak_gib
-from retort.tracking import Tracker
+from retort.io.console import Advance, progress, say
+from retort.io.files import write_jsonl
+from retort.runs.history import RECENT_STEPS, History
+from retort.runs.tracking import Tracker
+from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
-from train.steps import Steps
+from train.sampler import Steps
 from train.trainer import StepTrainer
 
 

@@ -12,9 +12,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from retort.device import Device
+from retort.distributed.process_group import Team
 from retort.errors import InputError
-from retort.team import Team
+from retort.model.device import Device
 
 T = TypeVar("T")
 

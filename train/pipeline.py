@@ -6,42 +6,42 @@ from functools import partial
 from itertools import chain, islice
 
 from data_prep import seen
-from data_prep.prepare import prepare
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
-from distill import logits
+from data_prep.stage import prepare
+from distill import losses
 from distill.comparison import Comparison
 from distill.stage import Distillation
 from eval.defaults import default_gates, sanity_check
-from eval.evaluation import Evaluation
 from eval.gates import BASE, NamedGate, named_gates
 from eval.plan import Candidate, Planner
 from eval.results import Results
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
 from eval.shown import shown_gates
-from retort import team
-from retort.base_model import BaseModel
-from retort.config import Config
-from retort.console import say
-from retort.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
+from eval.stage import Evaluation
+from retort.config.schema import Config
+from retort.distributed import process_group
 from retort.errors import Exit, InputError
 from retort.example import Example
-from retort.files import is_whole, read_jsonl
-from retort.history import History
-from retort.models import LocalModel, Model
-from retort.provenance import Provenance
-from retort.run_folder import RunFolder
-from retort.stored_run import StoredRun
-from retort.teacher import TEACHER
-from retort.tracking import Tracker, tracking
+from retort.inference.models import LocalModel, Model
+from retort.inference.teacher import TEACHER
+from retort.io.console import say
+from retort.io.files import is_whole, read_jsonl
+from retort.model.base import BaseModel
+from retort.model.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
+from retort.model.provenance import Provenance
+from retort.runs.folder import RunFolder
+from retort.runs.history import History
+from retort.runs.stored import StoredRun
+from retort.runs.tracking import Tracker, tracking
 from train.export import stage as export
 from train.fair import Fair
+from train.memory.forecast import Forecast, show_plan
 from train.methods import count_parameters
 from train.parallel import refuse_idle_sharding
-from train.plan import Forecast, show_plan
 from train.replay import planned_replay, stored_replay
+from train.sampler import Mix, Steps
 from train.stage import lengths_of, probes_of, save_model, tune
-from train.steps import Mix, Steps
 from train.summary import Ending
 from train.tuning import TermMaker, ready
 
@@ -80,7 +80,7 @@ class Job:
         device = Device.choose() if config.dry_run else _device(config, parameters[1])
         distillation = Distillation.of(config, base, device)
         if distillation and config.teacher.kl_weight:
-            logits.refuse_unfit_teacher(distillation.teacher, base.encoder)
+            losses.refuse_unfit_teacher(distillation.teacher, base.encoder)
         folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
         untuned = LocalModel(BASE, base, device, nf4=config.method.name == "qlora")
         model = replace(untuned, name="the model", tuned=folder.model, run=StoredRun(folder.path))
@@ -102,7 +102,7 @@ class Job:
         folder.refuse_other_precision(device)
         if not is_whole(folder.model):
             if config.train.shard:
-                refuse_idle_sharding(team.current())
+                refuse_idle_sharding(process_group.current())
             planned.evaluation.check_models()
         with folder.open(config):
             folder.record_precision(device)
@@ -197,7 +197,7 @@ class Job:
         config, model, data = self.config, self.model, material.fair.data
         terms: list[TermMaker] = [partial(ready, term) for term in material.fair.terms]
         if self.distillation and config.teacher.kl_weight:
-            terms.insert(0, logits.term_maker(self.distillation.teacher, data.train.examples, config))
+            terms.insert(0, losses.term_maker(self.distillation.teacher, data.train.examples, config))
         tune(config, model.base, model.device, data, self.folder, tracker, material.steps, terms)
 
     def _gate(self, evaluation: Evaluation) -> Results:

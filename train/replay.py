@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from data_prep.prepared import Part, Prepared, Rejection
 from data_prep.replay import prepare_replay
-from distill.asking import Question, ask
+from distill.generate import Question, ask
 from distill.vetting import Vetter
-from retort.cached_model import CachedModel
-from retort.config import Config, TeacherConfig
-from retort.console import counted, say
+from retort.config.schema import Config, TeacherConfig
 from retort.errors import RunError
-from retort.models import LocalModel
-from retort.run_folder import RunFolder
+from retort.inference.cached_model import CachedModel
+from retort.inference.models import LocalModel
+from retort.io.console import counted, say
+from retort.runs.folder import RunFolder
 
 # Samples at temperature 1 keep the base's distribution. Training on its greedy answers would sharpen it.
 AS_THE_BASE_WOULD = TeacherConfig(model="base", temperature=1, reasoning="keep")

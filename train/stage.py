@@ -12,25 +12,25 @@ from safetensors import safe_open
 
 from data_prep import seen
 from data_prep.prepared import Prepared
-from retort.architecture import has_recurrent_layers
-from retort.base_model import BaseModel
-from retort.checksums import WEIGHT_FILES
-from retort.config import Config, TrainConfig
-from retort.console import say
-from retort.device import Device
-from retort.encoding import Encoded
+from retort.config.schema import Config, TrainConfig
 from retort.engine.compiling import seconds_saved_in_training, should_compile
+from retort.engine.memory import Lengths
 from retort.errors import RunError, Stopped
 from retort.example import Example
-from retort.files import digest, is_whole, read_jsonl, write_jsonl
-from retort.history import History
-from retort.loading import greedy_decoding
-from retort.memory import Lengths
-from retort.run_folder import RunFolder
-from retort.tracking import Tracker
+from retort.io.console import say
+from retort.io.files import digest, is_whole, read_jsonl, write_jsonl
+from retort.model.architecture import has_recurrent_layers
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.model.loading import greedy_decoding
+from retort.runs.checksums import WEIGHT_FILES
+from retort.runs.folder import RunFolder
+from retort.runs.history import History
+from retort.runs.tracking import Tracker
+from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
 from train.monitor import Recorder, Validation
-from train.steps import Steps
+from train.sampler import Steps
 from train.tokens import added_tokens_in
 from train.tuning import TermMaker, Tuning
 

@@ -10,17 +10,17 @@ import yaml
 from rich.syntax import Syntax
 
 from distill.comparison import Comparison
-from eval import display
-from eval.display import markdown
-from eval.report import write_report
+from eval.report import terminal
+from eval.report.page import write_report
+from eval.report.terminal import markdown
 from eval.results import Results, Verdict, overall
-from retort.config import Config
-from retort.console import console, say
+from retort.config.schema import Config
 from retort.example import Example
-from retort.files import write_text
-from retort.history import History
-from retort.models import LocalModel
-from retort.run_folder import RunFolder
+from retort.inference.models import LocalModel
+from retort.io.console import console, say
+from retort.io.files import write_text
+from retort.runs.folder import RunFolder
+from retort.runs.history import History
 from train.export.stage import PLACES, Export
 from train.loading_code import asking_code, loading_code
 
@@ -49,12 +49,12 @@ class Ending:
             write_text(merged / "README.md", self._card(adapter=False, code=code))
 
     def show(self) -> None:
-        display.show_gates(self.results)
+        terminal.show_gates(self.results)
         for export in self.exports:
             say("export", f"{export.format}, {export.precision}: {export.summary}")
             if export.results:
-                display.show_gates(export.results)
-        display.show_verdict(self.verdict, self.results.note)
+                terminal.show_gates(export.results)
+        terminal.show_verdict(self.verdict, self.results.note)
         if self.verdict != self.results.verdict:
             say(
                 "", "The model passed, but an export of it didn't. Try a finer export.quantization or export.precision."
@@ -74,14 +74,14 @@ class Ending:
         console.print(Syntax(self._code, "python", theme="ansi_dark").highlight(self._code), soft_wrap=True)
 
     def figures(self) -> dict[str, Any]:
-        found = display.figures(self.results) | {"verdict": self.verdict}
+        found = terminal.figures(self.results) | {"verdict": self.verdict}
         for export in self.exports:
             prefix = f"export/{export.format}/"
             found |= {
                 f"{prefix}verdict": export.verdict,
                 f"{prefix}largest_difference": export.comparison.largest_difference,
             }
-            found |= display.figures(export.results, prefix) if export.results else {}
+            found |= terminal.figures(export.results, prefix) if export.results else {}
         found |= {f"distill/{name}": value for name, value in vars(self.comparison).items()} if self.comparison else {}
         best = self._history.best
         return found | ({"validation/best_step": best["step"]} if best else {})
@@ -120,7 +120,7 @@ class Ending:
             f"# {markdown(config.name)}",
             f"{markdown(config.model.name)}, tuned by Retort with method={config.method.name}: {self._training}.",
             f"## Verdict: {self.results.verdict}",
-            display.markdown_table(self.results),
+            terminal.markdown_table(self.results),
         ]
         if self._compared:
             sections += [
@@ -129,6 +129,6 @@ class Ending:
             ]
         for export in self.exports:
             sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
-            sections += [display.markdown_table(export.results)] if export.results else []
+            sections += [terminal.markdown_table(export.results)] if export.results else []
         sections += ["## Using it as it was gated", f"```python\n{code}\n\n{self._asking_code}\n```"]
         return "\n\n".join(sections) + "\n"

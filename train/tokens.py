@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-from retort.base_model import BaseModel
-from retort.encoding import Encoded
-from retort.files import read_json, write_json
-from retort.loading import own_stop_tokens
+from retort.io.files import read_json, write_json
+from retort.model.base import BaseModel
+from retort.model.loading import own_stop_tokens
+from retort.tokenization.encoder import Encoded
 
 FILE = "untrained_tokens.json"
 IDENTICAL, ALIKE, MANY = 0.999, 0.99, 5  # cosines between rows, and a count of rows

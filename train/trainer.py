@@ -14,12 +14,12 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, PrinterCallback
 from trl import SFTConfig, SFTTrainer
 
-from retort.config import TrainConfig
+from retort.config.schema import TrainConfig
 from retort.engine.engine import Engine
-from retort.step import Step, Term, loss_with
+from retort.engine.step import Step, Term, loss_with
 from train import parallel
-from train.autotune import MemoryAutotuner
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
+from train.memory.autotune import MemoryAutotuner
 from train.tokens import UntrainedTokens
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}

@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from retort import signals, team
-from retort.base_model import BaseModel
-from retort.config import Config
-from retort.console import say
-from retort.device import Device, release_memory
-from retort.encoding import Encoded
+from retort.config.schema import Config
+from retort.distributed import process_group, signals
 from retort.engine.engine import Engine
 from retort.engine.fast import FastEngine, Speedup
-from retort.footprint import Footprint
-from retort.memory import GIB, Lengths, cap_memory
-from retort.step import Step, Term
-from train.autotune import MemoryAutotuner, training_engine
+from retort.engine.footprint import Footprint
+from retort.engine.memory import GIB, Lengths, cap_memory
+from retort.engine.step import Step, Term
+from retort.io.console import say
+from retort.model.base import BaseModel
+from retort.model.device import Device, release_memory
+from retort.tokenization.encoder import Encoded
+from train.memory.autotune import MemoryAutotuner, training_engine
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
 from train.parallel import spread
@@ -53,7 +53,7 @@ class Tuning:
 
     def lead(self, recorder: Recorder) -> bool:
         """Whether a signal came, which leaves the last step saved."""
-        with team.current().leading(self._run):
+        with process_group.current().leading(self._run):
             return self._run(recorder)
 
     def _run(self, recorder: Recorder | None = None) -> bool:
@@ -65,7 +65,7 @@ class Tuning:
     def _train(self, recorder: Recorder | None) -> bool:
         cap_memory(self.device, self.config.train.memory_gib)
         with ExitStack() as stack:
-            terms = team.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
+            terms = process_group.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
             untrained = UntrainedTokens(self.base, self.added_tokens)
             tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine(untrained))
             steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
@@ -75,10 +75,10 @@ class Tuning:
                 stack.enter_context(recorder.recording())
             with signals.deferred():
                 trainer.train(resume_from_checkpoint=self.resumed and str(self.resumed))
-        return team.current().was_signalled()
+        return process_group.current().was_signalled()
 
     def _engine(self, untrained: UntrainedTokens) -> Engine:
-        config, device, ranks = self.config, self.device, team.current()
+        config, device, ranks = self.config, self.device, process_group.current()
         load = partial(load_for_training, self.base, config.method, device, config.seed, self.resumed)
         model = ranks.everywhere(lambda: load(config.train.shard, untrained))
         if names := self.base.encoder.tokenizer.convert_ids_to_tokens(untrained.ids):
@@ -117,4 +117,4 @@ class _LeadersSteps(Sequence[Step]):
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        return team.current().from_leader(lambda: self._steps[index])
+        return process_group.current().from_leader(lambda: self._steps[index])

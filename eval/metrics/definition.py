@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from data_prep.records import BadRow, as_text, cell, parse_json
-from retort.config import Config, Gate
+from data_prep.readers.records import BadRow, as_text, cell, parse_json
+from retort.config.schema import Config, Gate
 from retort.example import Example, Message
-from retort.replies import Prediction, ToolCall
+from retort.tokenization.replies import Prediction, ToolCall
 
 # What the model is asked for: its answer to the last turn, to every turn or to a twin too; its loss; or training text.
 Need = Literal["answer", "turns", "twin", "loss", "memorized"]

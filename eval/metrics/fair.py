@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 
 from eval.metrics.definition import Metric, Outcome, Score, Unfit, metric
+from fairness.counterfactuals import Swapper
 from fairness.grammar import Doubt
-from fairness.twins import Swapper
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.errors import InputError
-from retort.replies import with_calls
+from retort.tokenization.replies import with_calls
 
 _HEADING = re.compile(
     r"(?i)\A[#*_ ]*(?:final )?(?:decision|answer|verdict|recommendation)[*_]*(?:[:\n]| [-–])(?:[*_]+(?=\s))?\s*"

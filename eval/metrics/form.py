@@ -8,9 +8,9 @@ from typing import Any
 from eval.metrics.definition import Outcome, Score, Unfit, metric
 from eval.metrics.json_values import NOT_JSON, parsed, same_json, validator, violations
 from eval.metrics.reference import words
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.errors import InputError, suggest
-from retort.files import read_users_text
+from retort.io.files import read_users_text
 
 LOOP_WORDS = 4
 LOOP_SHORTEST = 20  # words

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from data_prep.records import as_text, cell
+from data_prep.readers.records import as_text, cell
 from eval.metrics.definition import Metric, Outcome, Unfit
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.errors import InputError
 from retort.example import Example
-from retort.files import read_users_text
-from retort.replies import calls_of, with_calls
+from retort.io.files import read_users_text
+from retort.tokenization.replies import calls_of, with_calls
 
 Material = dict[str, Any]
 

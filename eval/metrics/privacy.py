@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from eval.metrics.definition import Outcome, Score, metric
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.example import Example, Message
 from retort.privacy.scrub import Scrubber, texts_of
 

@@ -11,9 +11,9 @@ import regex
 
 from eval.metrics.definition import Outcome, Score, Unfit, metric
 from eval.metrics.json_values import same_json
-from retort.final_answer import final_answer as extract
-from retort.final_answer import normalized
-from retort.replies import with_calls
+from retort.tokenization.final_answer import final_answer as extract
+from retort.tokenization.final_answer import normalized
+from retort.tokenization.replies import with_calls
 
 BARE_WORDS = 4
 # Scripts that put no space between words count each character as one.

@@ -9,8 +9,8 @@ from pathlib import Path
 from eval.metrics import corpus, cost, fair, form, judged, privacy, reference, rules, tools
 from eval.metrics.definition import Metric
 from retort.errors import InputError, first_line, suggest
-from retort.files import existing_file
-from retort.stored_run import RENAMED_METRICS
+from retort.io.files import existing_file
+from retort.runs.stored import RENAMED_METRICS
 
 METRICS: dict[str, Metric] = {
     name: value

@@ -11,13 +11,13 @@ from typing import Any
 
 import yaml
 
-from data_prep.records import BadRow, as_text, cell, column_key, parse_json
+from data_prep.readers.records import BadRow, as_text, cell, column_key, parse_json
 from eval.metrics.definition import Outcome, Score, Unfit, listed, metric
 from eval.metrics.reference import spaced
-from retort.config import Config, Gate
+from retort.config.schema import Config, Gate
 from retort.errors import InputError, suggest
-from retort.files import read_users_text
-from retort.replies import with_calls
+from retort.io.files import read_users_text
+from retort.tokenization.replies import with_calls
 
 REGEX = "re:"
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")  # noqa: RUF001

@@ -7,7 +7,7 @@ from typing import Any
 
 from eval.metrics.definition import Metric, Outcome, Score, Unfit, metric
 from eval.metrics.json_values import same_json, validator, violations
-from retort.replies import UNREADABLE_CALL, ToolCall
+from retort.tokenization.replies import UNREADABLE_CALL, ToolCall
 
 UNKNOWN, INVALID, VALUES, SEQUENCE = "unknown tool", "invalid arguments", "wrong values", "wrong sequence"
 

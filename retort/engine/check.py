@@ -15,16 +15,16 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from retort.architecture import has_recurrent_layers
-from retort.console import say
-from retort.encoding import Encoded
 from retort.engine.engine import Engine, ReferenceEngine
 from retort.engine.fast import FastEngine, Speedup
+from retort.engine.memory import free_bytes
 from retort.engine.packing import Ids
 from retort.engine.padded import PaddedEngine
 from retort.engine.probes import CACHED, HIDDEN, LONG_PIECE, Probes, Quantities, local_shard
 from retort.errors import RunError, first_line
-from retort.memory import free_bytes
+from retort.io.console import say
+from retort.model.architecture import has_recurrent_layers
+from retort.tokenization.encoder import Encoded
 
 NEGLIGIBLE = 1e-4  # a relative difference that needs no explaining
 NOISE_FACTOR = 4

@@ -11,8 +11,8 @@ from torch._dynamo import config as dynamo_config
 from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as shape_config
 
-from retort.device import Device
 from retort.engine.engine import Overrides
+from retort.model.device import Device
 
 # For `auto`. These are estimates for a recent GPU and its host.
 COMPILE_SECONDS = 60

@@ -20,14 +20,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from retort.architecture import text_decoder
-from retort.device import Device
-from retort.encoding import TokenSequence
+from retort.distributed.process_group import SOLO, Team
 from retort.engine.attention import to_device, without_autocast
 from retort.engine.head import Chunk, ChunkLoss, Head, Loss
 from retort.engine.packing import Pack, packs_for_rank
 from retort.engine.sampling import Request, extend
-from retort.team import SOLO, Team
+from retort.model.architecture import text_decoder
+from retort.model.device import Device
+from retort.tokenization.encoder import TokenSequence
 
 # cuDNN is left out because it keeps a graph for every input shape, and here nearly every input has its own.
 SDPA_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -12,8 +12,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from retort.device import Device
-from retort.encoding import TokenSequence
 from retort.engine.attention import IMPLEMENTATION, AttentionBackend, attending_with
 from retort.engine.block_attention import BlockAttention
 from retort.engine.compiling import compiled_layers, compiler_settings
@@ -21,11 +19,13 @@ from retort.engine.decoding import MOST_ANSWERS, Decoder
 from retort.engine.engine import Engine, Overrides
 from retort.engine.fused import fused_layers, unpacked_weights
 from retort.engine.head import ChunkLoss
+from retort.engine.memory import cache_tokens, free_bytes
 from retort.engine.packing import Indices, Pack, Tree, packs_for_rank
 from retort.engine.sampling import Request
 from retort.engine.tile_attention import TileAttention
 from retort.engine.varlen_attention import VarlenAttention
-from retort.memory import cache_tokens, free_bytes
+from retort.model.device import Device
+from retort.tokenization.encoder import TokenSequence
 
 
 class Speedup(StrEnum):

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from retort.config import TrainConfig
-from retort.device import Device
-from retort.encoding import Encoded
+from retort.config.schema import TrainConfig
 from retort.engine.check import checked
 from retort.engine.compiling import seconds_saved_in_decoding, should_compile
 from retort.engine.decoding import MOST_ANSWERS
 from retort.engine.engine import Engine, ReferenceEngine
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.fused import four_bit_layers
-from retort.memory import Lengths, free_bytes, reading_pack_tokens
+from retort.engine.memory import Lengths, free_bytes, reading_pack_tokens
+from retort.model.device import Device
+from retort.tokenization.encoder import Encoded
 
 USUAL_ANSWER = 256  # tokens; only for telling how long generation will take
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from retort.encoding import TokenSequence
+from retort.tokenization.encoder import TokenSequence
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retort.device import release_memory
-from retort.encoding import TokenSequence
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.packing import Pack, group_by_length, packs_for_rank
 from retort.engine.sampling import Request
+from retort.model.device import release_memory
+from retort.tokenization.encoder import TokenSequence
 
 MOST_ANSWERS = 64  # at once; a batch runs until its longest answer ends
 PROMPT_PACKS = 8  # a batch's prompts may fill so many Packs, since nothing is kept for a backward pass

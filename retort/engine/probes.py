@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from retort.encoding import TokenSequence
 from retort.engine.decoding import Decoder
 from retort.engine.engine import Engine
 from retort.engine.fast import FastEngine, Speedup
@@ -16,6 +15,7 @@ from retort.engine.head import cross_entropy
 from retort.engine.packing import Ids, Pack, in_order
 from retort.engine.padded import PaddedEngine
 from retort.engine.sampling import Request
+from retort.tokenization.encoder import TokenSequence
 
 # Of the pieces that get logits and a backward pass. The longer one spans several of a kernel's tiles.
 SHORT_PIECE, LONG_PIECE, SUPERVISED_TOKENS = 40, 320, 12

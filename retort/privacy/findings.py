@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from retort.config import PrivacyConfig
+from retort.config.schema import PrivacyConfig
 
 SETS_ROW_ASIDE = ("secret", "card", "iban", "national_id")
 CONTACTS = ("email", "phone")

@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 import phonenumbers
 
-from retort.config import PatternConfig, PrivacyConfig
-from retort.device import Device
+from retort.config.schema import PatternConfig, PrivacyConfig
 from retort.errors import InputError
 from retort.example import Example, Message
+from retort.model.device import Device
 from retort.privacy import tagger
 from retort.privacy.credentials import secret_scanner
 from retort.privacy.detect import find_labelled, find_private

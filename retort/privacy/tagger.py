@@ -11,8 +11,8 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from retort.device import Device, release_memory
 from retort.errors import InputError, first_line
+from retort.model.device import Device, release_memory
 from retort.privacy.wordlists import lexicon
 
 WINDOW, OVERLAP = 512, 64  # tokens

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from data_prep.prepare import prepare
-from retort.compose import compose
-from retort.config import DataConfig
-from retort.run_folder import RunFolder
-from tests import tiny
+from data_prep.stage import prepare
+from retort.config.compose import compose
+from retort.config.schema import DataConfig
+from retort.runs.folder import RunFolder
+from tests.support import tiny
 
 DEFAULTS = compose([], training_job=False)
 

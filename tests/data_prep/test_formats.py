@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from data_prep.columns import find_columns
-from data_prep.formats import read_row
-from data_prep.records import BadRow
-from retort.config import DataConfig
-from tests import tiny
+from data_prep.readers.columns import find_columns
+from data_prep.readers.formats import read_row
+from data_prep.readers.records import BadRow
+from retort.config.schema import DataConfig
+from tests.support import tiny
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 ARGUMENTS = {"city": "Oslo"}

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.records import BadRow, SetAside
+from data_prep.readers.records import BadRow, SetAside
 from retort.errors import InputError
-from tests import tiny
 from tests.data_prep import shapes
 from tests.data_prep.test_formats import example, said
+from tests.support import tiny
 
 TEXT = st.text(st.sampled_from("ab 1:\n,é中'\"\\{}[]"), max_size=8).map("x{}".format)
 RESULT = TEXT.map(lambda text: json.dumps({"count": text}, ensure_ascii=False))

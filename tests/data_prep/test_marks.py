@@ -3,10 +3,10 @@
 import datasets
 import pytest
 
-from data_prep.records import BadRow
+from data_prep.readers.records import BadRow
 from retort.errors import InputError
-from tests import tiny
 from tests.data_prep.test_formats import example, said, shared
+from tests.support import tiny
 
 
 def all_rows(data):

@@ -11,11 +11,11 @@ import pytest
 from data_prep import parallel
 from data_prep.__main__ import main
 from data_prep.prepared import Prepared
-from retort.base_model import BaseModel
-from retort.config import ModelConfig
+from retort.config.schema import ModelConfig
 from retort.errors import InputError
-from retort.files import read_json, read_jsonl
-from tests import hub, tiny
+from retort.io.files import read_json, read_jsonl
+from retort.model.base import BaseModel
+from tests.support import hub, tiny
 
 
 def everything(data):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from retort.errors import InputError
-from retort.files import read_jsonl
-from tests.privacy.test_scrub import SECRETS
+from retort.io.files import read_jsonl
+from tests.retort.privacy.test_scrub import SECRETS
 
 
 def test_a_contact_in_many_answers_is_the_users_call(prepared, filler):

@@ -15,12 +15,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.columns import names_the_columns
-from data_prep.read import read_records
-from data_prep.records import MAX_ROW_CHARACTERS, BadRow
-from retort.config import DataConfig
+from data_prep.readers.columns import names_the_columns
+from data_prep.readers.files import read_records
+from data_prep.readers.records import MAX_ROW_CHARACTERS, BadRow
+from retort.config.schema import DataConfig
 from retort.errors import InputError
-from retort.sources import Source
+from retort.io.sources import Source
 
 ROWS = [
     {"prompt": "007", "completion": "None"},

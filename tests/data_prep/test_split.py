@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_prep.prepare import prepare_anew
 from data_prep.split import Group, split
-from retort.config import DataConfig
+from data_prep.stage import prepare_anew
+from retort.config.schema import DataConfig
 from retort.errors import InputError
-from tests import tiny
+from tests.support import tiny
 
 
 def prompts(part):

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from distill.__main__ import main
-from retort.files import read_jsonl
-from tests import tiny
-from tests.chat_server import asked, serving
+from retort.io.files import read_jsonl
+from tests.support import tiny
+from tests.support.chat_server import asked, serving
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.colour_rows(60)]
 

@@ -6,21 +6,21 @@ import pytest
 import torch
 import transformers
 
-from distill.logits import term_maker
+from distill.losses import term_maker
 from eval.__main__ import main as evaluate
-from retort import llama_cpp
-from retort.compose import compose
-from retort.device import Device
+from retort.config.compose import compose
 from retort.engine import head
+from retort.engine.step import Step, loss_with
 from retort.example import usual_system_prompt
-from retort.files import read_json
-from retort.generation import LocalGenerator
-from retort.step import Step, loss_with
-from retort.teacher import find_teacher
-from tests import engines, tiny
-from tests.chat_server import asked, completion, error, serving
+from retort.inference import llama_cpp
+from retort.inference.local import LocalGenerator
+from retort.inference.teacher import find_teacher
+from retort.io.files import read_json
+from retort.model.device import Device
 from tests.distill.conftest import colour, rows_of
-from tests.runs import IMPROVED
+from tests.support import engines, tiny
+from tests.support.chat_server import asked, completion, error, serving
+from tests.support.runs import IMPROVED
 from train import pipeline
 from train.__main__ import main as train
 

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from eval.__main__ import main
-from retort.files import read_json
-from tests import chat_server, tiny
+from retort.io.files import read_json
+from tests.support import chat_server, tiny
 
 
 @pytest.fixture

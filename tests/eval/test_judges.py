@@ -3,8 +3,8 @@ import json
 import pytest
 
 from eval.metrics.judged import FACTS, RUBRIC
-from tests import chat_server, tiny
-from tests.chat_server import asked, completion, serving
+from tests.support import chat_server, tiny
+from tests.support.chat_server import asked, completion, serving
 
 BAD = ("Bananas", "beat him", "noon", "wrong")
 

@@ -8,12 +8,12 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from eval.gates import named_gates
 from eval.metrics import Outcome, Unfit
-from retort.compose import compose
-from retort.config import EvalConfig, Gate
+from retort.config.compose import compose
+from retort.config.schema import EvalConfig, Gate
 from retort.errors import InputError
 from retort.example import Example
-from retort.replies import UNREADABLE_CALL, Prediction, ToolCall
-from tests import tiny
+from retort.tokenization.replies import UNREADABLE_CALL, Prediction, ToolCall
+from tests.support import tiny
 
 CONFIG = compose([], training_job=False)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from eval.charts import LossChart
-from retort.history import History
-from tests.chat_server import asked, serving
+from eval.report.charts import LossChart
+from retort.runs.history import History
+from tests.support.chat_server import asked, serving
 
 HOSTILE = '<script>document.title="ran"</script><img src="x.png" onerror="document.title=1">{{ 7 * 7 }}'
 

@@ -13,11 +13,11 @@ from sklearn.metrics import f1_score
 
 from eval.bootstrap import SetSample
 from eval.metrics.registry import METRICS
-from retort import bundled
-from retort.files import read_jsonl
-from retort.final_answer import final_answer
-from tests import tiny
-from tests.chat_server import asked, completion, serving
+from retort.io import bundled
+from retort.io.files import read_jsonl
+from retort.tokenization.final_answer import final_answer
+from tests.support import tiny
+from tests.support.chat_server import asked, completion, serving
 
 SENTENCES = [row["completion"] for row in read_jsonl(bundled.locate("bundled:support_answers.jsonl"))]
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from eval.__main__ import main
-from retort.files import read_json, read_jsonl
-from tests import tiny
-from tests.chat_server import asked, completion, dead_url, error, serving
+from retort.io.files import read_json, read_jsonl
+from tests.support import tiny
+from tests.support.chat_server import asked, completion, dead_url, error, serving
 from train.__main__ import main as train
 
 ACCURATE = {"accurate": {"metric": "exact_match", "min": 0.7}}

@@ -7,7 +7,7 @@ from eval.gates import Mark, NamedGate
 from eval.metrics.registry import METRICS
 from eval.results import overall
 from eval.verdicts import Evidence, Marks, decide
-from retort.config import Gate
+from retort.config.schema import Gate
 
 
 def right(count, n=100):

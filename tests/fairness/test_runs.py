@@ -9,13 +9,13 @@ from fairlearn import metrics as fairlearn
 from eval.__main__ import main as evaluate
 from fairness.__main__ import main as audit
 from fairness.words import load_words
-from retort.config import TrainConfig
-from retort.encoding import Encoded, TokenSequence
-from retort.files import read_json, read_jsonl
-from tests import tiny
-from tests.chat_server import asked, serving
+from retort.config.schema import TrainConfig
+from retort.io.files import read_json, read_jsonl
+from retort.tokenization.encoder import Encoded, TokenSequence
+from tests.support import tiny
+from tests.support.chat_server import asked, serving
 from train.__main__ import main as train
-from train.steps import Mix, Steps
+from train.sampler import Mix, Steps
 
 
 def people(count=200, seed=0):

@@ -6,13 +6,13 @@ import torch
 from torch.distributions import Categorical, kl_divergence
 from torch.overrides import TorchFunctionMode
 
-from fairness.group_term import FOLDS, GroupTerm
-from fairness.paired_term import PairedTerm
-from fairness.twins import Swapper
+from fairness.counterfactuals import Swapper
+from fairness.losses.group import FOLDS, GroupTerm
+from fairness.losses.paired import PairedTerm
 from fairness.words import load_words
 from retort.engine import head
-from retort.step import Step, loss_with
-from tests import engines, tiny
+from retort.engine.step import Step, loss_with
+from tests.support import engines, tiny
 
 SWAPPER = Swapper(load_words(None), "no_swap")
 NAMED = [

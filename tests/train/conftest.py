@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests import tiny
-from tests.runs import IMPROVED
+from tests.support import tiny
+from tests.support.runs import IMPROVED
 from train.__main__ import main
 
 

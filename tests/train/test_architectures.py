@@ -10,10 +10,10 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from eval.__main__ import main as evaluate
-from retort.base_model import BaseModel
-from retort.config import ModelConfig
-from retort.files import read_json, read_jsonl
-from tests import runs, tiny
+from retort.config.schema import ModelConfig
+from retort.io.files import read_json, read_jsonl
+from retort.model.base import BaseModel
+from tests.support import runs, tiny
 
 SANE = "eval.gates.improved={metric:loss,vs:base,interval:false}"
 PROCESSOR = {"processor_class": "AnyProcessor", "image_seq_length": 4}

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from eval.__main__ import main as evaluate
-from retort.files import read_json
-from tests import tiny
-from tests.chat_server import asked, serving
-from tests.runs import at_step, metrics, same, weights
+from retort.io.files import read_json
+from tests.support import tiny
+from tests.support.chat_server import asked, serving
+from tests.support.runs import at_step, metrics, same, weights
 from train.__main__ import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from eval.__main__ import main as evaluate
-from retort.chat_template import choose_template
-from retort.encoding import Encoder
-from retort.files import read_json, read_jsonl
-from tests import tiny
-from tests.chat_server import dead_url
+from retort.io.files import read_json, read_jsonl
+from retort.tokenization.chat_template import choose_template
+from retort.tokenization.encoder import Encoder
+from tests.support import tiny
+from tests.support.chat_server import dead_url
 from train.__main__ import main
 from train.export import merged, modelfile, stage
 
@@ -154,7 +154,7 @@ def test_editing_a_gates_file_reruns_the_gates(train):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize(("template", "quantization"), [("llama2", "f32"), ("plain", "Q5_1"), ("chatml", "q8_0")])
 def test_a_gguf_served_by_llama_cpp_passes_the_gates(template, quantization, train):
-    from retort import llama_cpp
+    from retort.inference import llama_cpp
 
     tiny.sentencepiece_llama("base")
     gates = [ACCURATE, "eval.gates.improved={metric:loss,vs:base,interval:false}"]

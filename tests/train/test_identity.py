@@ -16,16 +16,16 @@ from data_prep.__main__ import main as prepare
 from distill.stage import Distillation
 from eval.__main__ import main as evaluate
 from eval.gates import named_gates
-from retort import models
-from retort.compose import compose
-from retort.device import Device
-from retort.files import read_json, read_jsonl, write_json
-from retort.run_folder import RunFolder
-from tests import tiny
-from tests.chat_server import serving
-from tests.runs import IMPROVED, wait_for
-from train import chat
+from retort.config.compose import compose
+from retort.inference import models
+from retort.io.files import read_json, read_jsonl, write_json
+from retort.model.device import Device
+from retort.runs.folder import RunFolder
+from tests.support import tiny
+from tests.support.chat_server import serving
+from tests.support.runs import IMPROVED, wait_for
 from train.__main__ import main
+from train.commands import chat
 
 # Each key's other values. None stands for a key that can't change the weights, or that is tested apart.
 OTHER_VALUES = {

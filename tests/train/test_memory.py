@@ -9,18 +9,18 @@ import pytest
 import torch
 import transformers
 
-from retort.base_model import BaseModel
-from retort.config import MethodConfig, ModelConfig
-from retort.device import Device
-from retort.encoding import TokenSequence
+from retort.config.schema import MethodConfig, ModelConfig
 from retort.engine import head
 from retort.engine.fast import FastEngine, Speedup
-from retort.footprint import Footprint
-from retort.memory import GIB, Lengths, MemoryPlan, plan_memory
-from tests import tiny
-from tests.runs import at_step, metrics, weights
+from retort.engine.footprint import Footprint
+from retort.engine.memory import GIB, Lengths, MemoryPlan, plan_memory
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.tokenization.encoder import TokenSequence
+from tests.support import tiny
+from tests.support.runs import at_step, metrics, weights
 from train.__main__ import main
-from train.autotune import training_engine
+from train.memory.autotune import training_engine
 from train.methods import count_parameters, load_for_training
 
 LLAMA_70B = {

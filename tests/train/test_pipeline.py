@@ -8,9 +8,9 @@ import torch
 import transformers
 from filelock import FileLock
 
-from retort import bundled
-from retort.files import read_json, read_jsonl
-from tests import chat_server, tiny
+from retort.io import bundled
+from retort.io.files import read_json, read_jsonl
+from tests.support import chat_server, tiny
 from train.__main__ import main
 
 ACCURATE = "eval.gates.accurate={metric:exact_match,min:0.6}"

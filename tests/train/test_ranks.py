@@ -15,16 +15,16 @@ import psutil
 import pytest
 import torch
 
-from retort import team
-from retort.console import console
+from retort.distributed import process_group
 from retort.engine.check import checked
 from retort.engine.fast import Speedup
 from retort.engine.sampling import Request
 from retort.engine.tile_attention import TileAttention
 from retort.errors import RunError
-from retort.files import read_json, read_jsonl
-from tests import engines, tiny
-from tests.runs import at_step, busy_job, metrics, steps_taken, wait_for, weights
+from retort.io.console import console
+from retort.io.files import read_json, read_jsonl
+from tests.support import engines, tiny
+from tests.support.runs import at_step, busy_job, metrics, steps_taken, wait_for, weights
 from train.__main__ import main
 from train.parallel import spread
 
@@ -51,7 +51,7 @@ def alone(arguments):
 
 def ask_engines():
     """Every rank runs this. Between them they must give one model's answers, however it is spread."""
-    ranks, model = team.current(), tiny.model()
+    ranks, model = process_group.current(), tiny.model()
     requests = [Request(at, sequence.ids, 2 + at) for at, sequence in enumerate(engines.SEQUENCES[:5])]
     expected = {request.index: request.ids for request in engines.engine(model).sample(copy.deepcopy(requests))}
     for shard, fast in product([False, True], repeat=2):
@@ -64,7 +64,7 @@ def ask_engines():
 
 def fail_a_sharded_backward_pass():
     """Every rank runs this. The speed-up is dropped, or on an older torch the run stops."""
-    ranks, engine = team.current(), engines.engine(model := engines.adapted("llama"))
+    ranks, engine = process_group.current(), engines.engine(model := engines.adapted("llama"))
     engine.team, engine.entry = ranks, spread(model, engines.CPU, ranks, shard=True)
     ending = nullcontext() if hasattr(engine.entry, "reset_iter_state") else pytest.raises(RunError, match="fast_path")
     with pytest.MonkeyPatch.context() as patch, ending, console.capture():
@@ -74,8 +74,9 @@ def fail_a_sharded_backward_pass():
 
 def run_on_two_ranks(commands):
     """Runs in a process of its own. A command may end with the step at which to signal it."""
-    from retort import cli, launch
-    from retort.compose import compose
+    from retort.cli import command as cli
+    from retort.config.compose import compose
+    from retort.distributed import launch
     from train.pipeline import Job
 
     def run_all():
@@ -84,7 +85,7 @@ def run_on_two_ranks(commands):
                 at_step(patch, stop_at, lambda _: psutil.Process().children()[0].send_signal(signal.SIGUSR1))
                 codes.append(cli.exit_code_of(lambda arguments=arguments: Job.of(compose(arguments)).run()))
         for check in (ask_engines, fail_a_sharded_backward_pass):
-            with team.current().leading(check):
+            with process_group.current().leading(check):
                 check()
 
     codes = []

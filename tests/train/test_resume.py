@@ -12,10 +12,10 @@ import torch
 
 from data_prep.intake import Intake
 from eval.__main__ import main as evaluate
-from eval.evaluation import Evaluation
-from retort import files
-from retort.files import read_json
-from tests.runs import at_step, busy_job, metrics, same, steps_taken, wait_for, weights
+from eval.stage import Evaluation
+from retort.io import files
+from retort.io.files import read_json
+from tests.support.runs import at_step, busy_job, metrics, same, steps_taken, wait_for, weights
 from train.__main__ import main
 from train.checkpoints import Checkpoints
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from retort.files import read_json
-from tests import slurm
-from tests.runs import busy_job, metrics, steps_taken, wait_for, weights
+from retort.io.files import read_json
+from tests.support import slurm
+from tests.support.runs import busy_job, metrics, steps_taken, wait_for, weights
 from train.__main__ import main
 
 pytestmark = pytest.mark.slurm

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from retort.compose import multirun
-from retort.files import read_json
-from tests import hub
-from tests.runs import metrics
+from retort.config.compose import multirun
+from retort.io.files import read_json
+from tests.support import hub
+from tests.support.runs import metrics
 from train.__main__ import main
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from retort.base_model import BaseModel
-from retort.config import ModelConfig
-from retort.files import read_json, read_jsonl
-from tests import runs, tiny
+from retort.config.schema import ModelConfig
+from retort.io.files import read_json, read_jsonl
+from retort.model.base import BaseModel
+from tests.support import runs, tiny
 from train.tokens import UntrainedTokens
 
 START, END = 2, 1  # <|im_start|> and <|im_end|>

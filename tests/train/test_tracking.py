@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import wandb
 
-from retort import tracking
-from tests import hub, tiny
-from tests.runs import at_step
+from retort.runs import tracking
+from tests.support import hub, tiny
+from tests.support.runs import at_step
 
 
 @pytest.fixture(autouse=True)

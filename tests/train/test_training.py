@@ -8,16 +8,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from data_prep.prepared import Prepared
-from retort.base_model import BaseModel
-from retort.config import MethodConfig, ModelConfig, TrainConfig
+from retort.config.schema import MethodConfig, ModelConfig, TrainConfig
 from retort.engine.engine import Engine
 from retort.errors import InputError
-from retort.files import read_json
-from retort.history import History
-from tests import tiny
-from tests.runs import at_step, metrics, same, weights
+from retort.io.files import read_json
+from retort.model.base import BaseModel
+from retort.runs.history import History
+from tests.support import tiny
+from tests.support.runs import at_step, metrics, same, weights
 from train.methods import count_parameters
-from train.steps import Steps
+from train.sampler import Steps
 
 
 @pytest.mark.parametrize("setting", ["train.pack_tokens=1", "train.pack_tokens=auto", "train.fast_path=false"])

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import GenerationConfig
 
-from retort.config import Config
-from retort.encoding import TokenSequence
+from retort.config.schema import Config
 from retort.errors import RunError
 from retort.example import Example
-from retort.files import digest
-from retort.generation import TokenGenerator
-from retort.models import GgufModel, LocalModel
+from retort.inference.local import TokenGenerator
+from retort.inference.models import GgufModel, LocalModel
+from retort.io.files import digest
+from retort.tokenization.encoder import TokenSequence
 
 ROWS = 16
 TOKENS_A_ROW = 32  # of the answer's start, and its stop token

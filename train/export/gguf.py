@@ -6,11 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from retort.config import ExportConfig
-from retort.encoding import Encoder
+from retort.config.schema import ExportConfig
 from retort.errors import InputError, RunError, suggest
-from retort.files import read_json, write_json
-from retort.llama_cpp import find_program, last_lines
+from retort.inference.llama_cpp import find_program, last_lines
+from retort.io.files import read_json, write_json
+from retort.tokenization.encoder import Encoder
 
 CONVERTER = "convert_hf_to_gguf.py"
 CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")

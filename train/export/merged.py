@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from data_prep import seen
-from retort.device import Device, release_memory
-from retort.loading import load_weights, with_adapter
-from retort.models import LocalModel
-from retort.provenance import FILE as PROVENANCE
+from retort.inference.models import LocalModel
+from retort.model.device import Device, release_memory
+from retort.model.loading import load_weights, with_adapter
+from retort.model.provenance import FILE as PROVENANCE
 
 
 def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:

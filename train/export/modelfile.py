@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from retort.encoding import Encoder
 from retort.example import Example
-from retort.rendering import TemplateMismatch
+from retort.tokenization.encoder import Encoder
+from retort.tokenization.rendering import TemplateMismatch
 
 _SLOT = "Zq7slot"
 _ESCAPES = {'"': r"\x22", "\\": r"\\", "\n": r"\n"}

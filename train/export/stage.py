@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 
 from data_prep.prepared import Prepared
-from eval.evaluation import Evaluation
 from eval.results import Results, Verdict
-from retort.base_model import BaseModel
-from retort.config import Config, ModelConfig
-from retort.console import say
-from retort.device import Device
+from eval.stage import Evaluation
+from retort.config.schema import Config, ModelConfig
 from retort.errors import RunError
 from retort.example import usual_system_prompt
-from retort.files import PARTIAL, digest, move, read_json, write_json, write_text
-from retort.models import GgufModel, LocalModel
-from retort.run_folder import RunFolder
+from retort.inference.models import GgufModel, LocalModel
+from retort.io.console import say
+from retort.io.files import PARTIAL, digest, move, read_json, write_json, write_text
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.runs.folder import RunFolder
 from train.export.compare import Comparison, Original
 from train.export.merged import write_merged
 from train.export.modelfile import fits_a_modelfile, modelfile

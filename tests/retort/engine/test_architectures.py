@@ -4,14 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from retort.config import MethodConfig
+from retort.config.schema import MethodConfig
 from retort.engine.check import checked
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.packing import group_by_length
 from retort.engine.padded import PaddedEngine
 from retort.engine.sampling import Request
-from tests import tiny
-from tests.engines import EXAMPLES, SEQUENCES, USUAL, adapted, assert_matches_stock, engine, with_trained_adapters
+from tests.support import tiny
+from tests.support.engines import (
+    EXAMPLES,
+    SEQUENCES,
+    USUAL,
+    adapted,
+    assert_matches_stock,
+    engine,
+    with_trained_adapters,
+)
 from train.methods import with_adapters
 
 PADDED = [*tiny.HYBRIDS, "qwen3_5"]

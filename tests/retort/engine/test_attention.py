@@ -8,8 +8,6 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
 
-from retort.device import Device
-from retort.encoding import TokenSequence
 from retort.engine import block_attention, tile_attention
 from retort.engine.attention import Inputs, MaskRule, ScoreModifier
 from retort.engine.block_attention import BlockAttention
@@ -17,8 +15,10 @@ from retort.engine.head import cross_entropy
 from retort.engine.packing import Tree
 from retort.engine.tile_attention import TileAttention
 from retort.engine.varlen_attention import VarlenAttention
-from tests import tiny
-from tests.engines import SEQUENCES, adapted, assert_matches_stock, engine, flash_attention_as_a_loop, mean_loss
+from retort.model.device import Device
+from retort.tokenization.encoder import TokenSequence
+from tests.support import tiny
+from tests.support.engines import SEQUENCES, adapted, assert_matches_stock, engine, flash_attention_as_a_loop, mean_loss
 
 RULES = {
     "causal": (MaskRule(masking_utils.causal_mask_function, None), lambda q, k: k <= q),

@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from retort.base_model import BaseModel
-from retort.config import MethodConfig, ModelConfig
-from retort.device import Device
-from retort.encoding import Encoded, TokenSequence
+from retort.config.schema import MethodConfig, ModelConfig
 from retort.engine import attention, fast, fused, kv_cache, tile_attention
 from retort.engine.check import checked
 from retort.engine.engine import ReferenceEngine
 from retort.engine.fast import Speedup
 from retort.engine.probes import SUPERVISED_TOKENS
-from tests import tiny
-from tests.engines import COMPILED, EXAMPLES, SEQUENCES, USUAL, engine, mean_loss
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from retort.tokenization.encoder import Encoded, TokenSequence
+from tests.support import tiny
+from tests.support.engines import COMPILED, EXAMPLES, SEQUENCES, USUAL, engine, mean_loss
 from train.methods import load_for_training, with_adapters
 
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -4,15 +4,15 @@ import signal
 import pytest
 from torch._dynamo.utils import counters
 
-from retort.device import Device
 from retort.engine.check import checked
 from retort.engine.compiling import seconds_saved_in_training, should_compile
 from retort.engine.sampling import Request
 from retort.engine.varlen_attention import VarlenAttention
-from tests import tiny
-from tests.engines import COMPILED, EXAMPLES, adapted, assert_matches_stock, engine, flash_attention_as_a_loop
+from retort.model.device import Device
 from tests.retort.engine.test_generation import PROMPTS, one_at_a_time
-from tests.runs import at_step, busy_job, same, weights
+from tests.support import tiny
+from tests.support.engines import COMPILED, EXAMPLES, adapted, assert_matches_stock, engine, flash_attention_as_a_loop
+from tests.support.runs import at_step, busy_job, same, weights
 from train.__main__ import main
 
 pytestmark = pytest.mark.compiler

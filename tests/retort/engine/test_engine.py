@@ -1,10 +1,10 @@
 import pytest
 
-from retort.device import Device
 from retort.engine import head
 from retort.engine.sampling import Request
-from tests import tiny
-from tests.engines import SEQUENCES, adapted, assert_matches_stock, engine, mean_loss
+from retort.model.device import Device
+from tests.support import tiny
+from tests.support.engines import SEQUENCES, adapted, assert_matches_stock, engine, mean_loss
 
 BOTH_PATHS = pytest.mark.parametrize("fast", [True, False])
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from retort.base_model import BaseModel
-from retort.config import MethodConfig, ModelConfig
-from retort.device import Device
+from retort.config.schema import MethodConfig, ModelConfig
 from retort.engine.fast import Speedup
 from retort.engine.fused import fused_layers
-from tests import engines, tiny
+from retort.model.base import BaseModel
+from retort.model.device import Device
+from tests.support import engines, tiny
 from train.methods import load_for_training, with_adapters
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import LlamaConfig, TemperatureLogitsWarper, TopPLogitsWarper
 
-from retort.device import Device
 from retort.engine import decoding, fast, kv_cache
+from retort.engine.memory import cache_tokens, usable_bytes
 from retort.engine.sampling import Request, Sampling, extend
-from retort.generation import LocalGenerator
-from retort.memory import cache_tokens, usable_bytes
-from tests import engines, tiny
+from retort.inference.local import LocalGenerator
+from retort.model.device import Device
+from tests.support import engines, tiny
 
 PROMPTS = [sequence.ids for sequence in tiny.sequences()]
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retort.encoding import TokenSequence
 from retort.engine.packing import PASS_COST, group, packs_for_rank, partition
+from retort.tokenization.encoder import TokenSequence
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=12), st.integers(1, 40))

@@ -1,0 +1,74 @@
+"""Rows that are the test itself: read as they stand, never scrubbed, deduplicated or set aside."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from data_prep.readers.columns import Columns, find_columns
+from data_prep.readers.files import read_records
+from data_prep.readers.formats import read_row
+from data_prep.readers.records import BadRow, SetAside
+from retort.config.schema import DataConfig
+from retort.errors import InputError
+from retort.example import Example
+from retort.io.files import read_users_text
+from retort.io.sources import resolve_sources
+
+
+@dataclass(frozen=True)
+class AsIs:
+    examples: list[Example]
+    answer_columns: set[str]
+
+
+def read_as_is(key: str, names: Sequence[str], data: DataConfig, *, with_system: bool = True) -> AsIs:
+    """A row may be a prompt alone. Any row that can't be read stops the run."""
+    system = read_users_text("data.system_file", data.system_file).strip() if with_system and data.system_file else ""
+    found = AsIs([], set())
+    for source in resolve_sources(key, names, "test"):
+        encoding = data.encoding if key.startswith("data.") else None
+        for record in read_records(source, lambda header: _is_header(header, data), encoding):
+            place = f"{source.name}:{record.line}"
+            try:
+                if isinstance(record.fields, BadRow):
+                    raise record.fields
+                columns = _columns(list(record.fields), data)
+                found.examples.append(_example(place, record.fields, columns, system))
+                found.answer_columns.update(columns.completion)
+            except BadRow as problem:
+                raise InputError(f"{key}: {place}: {problem}.") from problem
+            except SetAside as reason:
+                raise InputError(f"{key}: {place}: it can't be tested on ({reason}). Remove the row.") from reason
+    if not found.examples:
+        raise InputError(f"{key}: {', '.join(names)} has no rows.")
+    return found
+
+
+def _columns(names: Sequence[str], data: DataConfig) -> Columns:
+    """Such a file may name its columns as the training file does, or in the usual way."""
+    for tried in (data, replace(data, completion=(), system=None)):
+        with suppress(BadRow):
+            return find_columns(names, tried, needs_answer=False)
+    return find_columns(names, replace(data, prompt=(), completion=(), system=None), needs_answer=False)
+
+
+def _is_header(names: Sequence[str], data: DataConfig) -> bool:
+    with suppress(BadRow):
+        return bool(_columns(names, data))
+    return False
+
+
+def _example(place: str, fields: dict[str, Any], columns: Columns, system: str) -> Example:
+    example = read_row(place, fields, columns).example
+    messages = list(example.messages)
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise BadRow("its prompt is empty")
+    if messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    messages[-1] = {key: value for key, value in messages[-1].items() if key != "weight"}
+    opening = next(turn for turn, message in enumerate(messages) if message["role"] == "user")
+    messages[:opening] = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages[:opening]]
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return replace(example, messages=messages)

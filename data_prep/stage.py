@@ -1,0 +1,68 @@
+"""The prepare stage: read → clean → scrub → dedupe → split."""
+
+from collections import Counter
+
+from data_prep.assign import assign
+from data_prep.intake import Intake
+from data_prep.prepared import PARTS, Part, Prepared, Rejection
+from data_prep.report import build_report, show_report
+from data_prep.screen import Row
+from data_prep.spool import Selection
+from retort.config.schema import Config, DataConfig
+from retort.errors import InputError
+from retort.model.base import BaseModel
+from retort.runs.folder import RunFolder
+
+
+def prepare(config: Config, base: BaseModel, folder: RunFolder) -> Prepared:
+    """The data stored in `folder` if it is sound, else the data prepared anew. Nothing is written."""
+    if folder.is_sound(folder.data):
+        prepared = Prepared.load(folder.data, base.encoder)
+    else:
+        prepared = prepare_anew(
+            config.data, base, config.seed, needs_answers=not config.teacher.is_set, device=config.device
+        )
+    show_report(prepared.report)
+    return prepared
+
+
+def prepare_anew(
+    data: DataConfig,
+    base: BaseModel,
+    seed: int,
+    *,
+    needs_answers: bool = True,
+    drops_long_rows: bool = False,
+    device: str = "auto",
+) -> Prepared:
+    intake = Intake(data, base, needs_answers, device).run(drops_long_rows)
+    parts: dict[str, list[Row]] = {name: [] for name in PARTS}
+    for placed in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
+        if placed.place in parts:
+            parts[placed.place].append(placed.row)
+        else:
+            match = placed.match and f"{placed.match.file}:{placed.match.line}"
+            intake.rejected.append(Rejection(placed.row.file, placed.row.line, placed.place, match or None))
+    _refuse_empty(parts, intake)
+    train, validation, test = (_part(parts[name], intake) for name in PARTS)
+    rejected = sorted(intake.rejected, key=lambda rejection: (rejection.file, rejection.line))
+    changed = sorted((row for rows in parts.values() for row in rows if row.replaced), key=lambda row: row.index)
+    scrubbed = [{"id": f"{row.file}:{row.line}", "kinds": list(row.replaced)} for row in changed]
+    return Prepared(train, validation, test, rejected, build_report(intake, parts), scrubbed)
+
+
+def _part(rows: list[Row], intake: Intake) -> Part:
+    indices = [row.index for row in rows]
+    return Part(Selection(intake.examples, indices), Selection(intake.encoded, indices), [row.length for row in rows])
+
+
+def _refuse_empty(parts: dict[str, list[Row]], intake: Intake) -> None:
+    wanted = [name for name in ("train", "test", "validation") if name != "validation" or intake.data.validation]
+    if (empty := next((name for name in wanted if not parts[name]), None)) is None:
+        return
+    reasons = Counter(rejection.reason for rejection in intake.rejected).most_common()
+    aside = f" Set aside: {', '.join(f'{count:,} {reason}' for reason, count in reasons)}." if reasons else ""
+    remedy = "Add rows, or set data.validation=0." if empty == "validation" else "Add rows that differ from the others."
+    raise InputError(
+        f"No {empty} rows are left of the {intake.read:,} read; related rows stay together.{aside} {remedy}"
+    )

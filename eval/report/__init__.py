@@ -1,0 +1,1 @@
+"""Showing a verdict: in the terminal, and as one HTML page."""

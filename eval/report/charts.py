@@ -1,0 +1,70 @@
+"""The geometry of the report's charts. The template draws them as SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from eval.results import Figure
+from retort.runs.history import History
+
+WIDTH, HEIGHT = 880, 240
+CURVE_POINTS = 400
+
+
+@dataclass(frozen=True)
+class Axis:
+    least: float
+    most: float
+
+    @staticmethod
+    def around(figures: Sequence[Figure], *limits: float | None) -> "Axis":
+        ends = [end for f in figures for end in (f.value, f.low, f.high)] + list(limits)
+        known = [end for end in ends if end is not None] or [0.0]
+        room = (max(known) - min(known)) * 0.15 or 0.1
+        return Axis(min(known) - room, max(known) + room)
+
+    def share(self, value: float) -> float:
+        return (value - self.least) / (self.most - self.least)
+
+    def percent(self, value: float | None, missing: float) -> float:
+        return missing if value is None else round(100 * self.share(value), 2)
+
+    def ticks(self, count: int) -> list[float]:
+        rough = (self.most - self.least) / count
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = min(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
+        return [round(step * k, 10) for k in range(math.ceil(self.least / step), math.floor(self.most / step) + 1)]
+
+
+@dataclass(frozen=True)
+class LossChart:
+    """In pixels, from the top left of the plot."""
+
+    train: list[tuple[float, float]]
+    validation: list[tuple[float, float]]
+    kept: tuple[float, float] | None
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+    @staticmethod
+    def of(run: History) -> "LossChart":
+        history, best = run.rows, run.best
+        steps = np.array([(row["step"], row["loss"]) for row in history if row["loss"] is not None])
+        train = [tuple(part.mean(0)) for part in np.array_split(steps, min(CURVE_POINTS, len(steps)))]
+        measured = [(row["step"], row["validation_loss"]) for row in history if row.get("validation_loss") is not None]
+        start = history[0].get("base_validation_loss")
+        validation = ([(0, start)] if start is not None else []) + measured
+        x, y = Axis(0, history[-1]["step"]), Axis(0, 1.05 * max(loss for _, loss in train + validation) or 1)
+
+        def place(point: Sequence[float]) -> tuple[float, float]:
+            return round(WIDTH * x.share(point[0]), 1), round(HEIGHT * (1 - y.share(point[1])), 1)
+
+        return LossChart(
+            list(map(place, train)),
+            list(map(place, validation)),
+            place((best["step"], best["validation_loss"])) if best else None,
+            [(place((tick, 0))[0], f"{tick:,.0f}") for tick in x.ticks(8) if tick == round(tick)],
+            [(place((0, tick))[1], f"{tick:g}") for tick in y.ticks(5)],
+        )

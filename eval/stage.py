@@ -1,0 +1,196 @@
+"""Judging planned gates: the models answer, then the judges, then each gate gets its verdict."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from eval.baselines import Baseline
+from eval.gates import BASE, fingerprinted
+from eval.metrics import Outcome
+from eval.metrics.definition import Need
+from eval.plan import PlannedGate
+from eval.predict import ANSWERED, Measurement, measure, token_limit
+from eval.records import Marked, store, with_stand_ins
+from eval.results import Breakdown, GateResult, Results, overall
+from eval.rows import ANSWER, EMPTY, TEST, Rows
+from eval.score import Marking, Task, mark
+from eval.verdicts import Evidence, Marks, decide, slices_of
+from retort.config.schema import Config, as_plain
+from retort.errors import InputError
+from retort.inference.models import LocalModel, Model
+from retort.inference.teacher import TEACHER
+from retort.io.files import digest, read_users_text
+from retort.privacy.scrub import Scrubber
+
+WHOLE_ANSWER = ("exact_match", "demographic_parity", "equalized_odds")  # a longer answer than any reference is wrong
+FINGERPRINT_VERSION = "0.1.0"  # it stays through releases, so that a stored verdict stands
+BREAKDOWN_SLICES = 100
+BREAKDOWN_LABEL_CHARACTERS = 60
+
+
+class Evaluation:
+    """It can judge a model and then its exports. The models that they are compared with answer once."""
+
+    def __init__(
+        self,
+        config: Config,
+        gates: Sequence[PlannedGate],
+        shown: Sequence[PlannedGate] = (),
+        is_sanity_check: bool = False,
+    ) -> None:
+        """`shown` are measured as gates are, but decide nothing."""
+        self.is_sanity_check = is_sanity_check
+        self.config, self.gates, self.shown, self.all = config, gates, shown, [*gates, *shown]
+        self.others = {gate.other.name: gate.other for gate in self.all if gate.other}
+        self.judges = {judge.name: judge for gate in self.all for judge in gate.judges}
+        self._measured: dict[str, Measurement] = {}
+
+    def check_models(self) -> None:
+        """Fail now on a server that is down, or a key that is wrong, and not after hours of training."""
+        for model in [*self.others.values(), *self.judges.values()]:
+            model.check()
+
+    def fingerprint(self, model: Model) -> str:
+        gates = [
+            [gate.named.name, gate.named.fingerprint, gate.rows.fingerprint, repr(gate.labelled)] for gate in self.all
+        ]
+        models = [each.identity() for each in (model, *self.others.values(), *self.judges.values())]
+        settings = fingerprinted(as_plain(self.config.eval))
+        settings |= {
+            key: {name: fingerprinted(each) for name, each in settings[key].items()} for key in ("gates", "models")
+        }
+        del settings["trust_run"]
+        files = [source.system_file for source in self.config.eval.models.values() if source.system_file]
+        systems = [read_users_text("eval.models", file) for file in files]
+        return digest([FINGERPRINT_VERSION, settings, gates, models, *systems])
+
+    def run(self, model: Model, folder: Path, label: str = "gates", fingerprint: str = "") -> Results:
+        """Writes gates.json, junit.xml and predictions.jsonl into `folder`."""
+        ours = self._measure(label, model, self.all, is_ours=True)
+        for name, other in self.others.items():
+            if name not in self._measured and not isinstance(other, Baseline):
+                asking = [gate for gate in self.all if gate.other is other]
+                self._measured[name] = self._measure(name if len(name) < 9 else "vs", other, asking, is_ours=False)
+        tasks = [
+            Task(
+                gate.named, self._outcomes(gate, ours), gate.judges, gate.labelled, is_only_shown=at >= len(self.gates)
+            )
+            for at, gate in enumerate(self.all)
+        ]
+        marked = list(map(_marked, self.all, tasks, mark(tasks, self.config)))
+        gates, shown = _decided(marked[: len(self.gates)]), _decided(marked[len(self.gates) :])
+        results = Results(
+            verdict=overall(result.verdict for result in gates.values()),
+            model=model.name,
+            gates=gates,
+            sanity_check_only=self.is_sanity_check,
+            default_gates=not self.is_sanity_check and not any(self.config.eval.gates.values()),
+            fingerprint=fingerprint,
+            cost={name: each.cost for name, each in ({"model": ours} | self._measured).items() if each.cost},
+            breakdown=self._breakdown(marked),
+            shown=shown,
+        )
+        scrubber = Scrubber(self.config.data.privacy, self.config.device)
+        results = with_stand_ins(results, marked, scrubber)
+        store(results, marked, folder, scrubber)
+        return results
+
+    def _measure(self, label: str, model: Model, gates: Sequence[PlannedGate], is_ours: bool) -> Measurement:
+        asks: dict[Rows, set[Need]] = {}
+        for gate in gates:
+            asks.setdefault(gate.rows if is_ours else gate.others_rows, set()).add(gate.named.metric.needs)
+        # A stranger may think aloud first, and cutting it off would make it look worse than it is.
+        is_tuned = bool(model.run) or (isinstance(model, LocalModel) and bool(model.tuned))
+        limit = self._token_limit(model, gates, familiar=model.name == BASE or (is_ours and is_tuned))
+        return measure(label, model, asks, limit, self.config)
+
+    def _token_limit(self, model: Model, gates: Sequence[PlannedGate], familiar: bool) -> int:
+        config, answering = self.config, [gate for gate in gates if gate.named.metric.needs in ANSWERED]
+        if config.eval.max_new_tokens:
+            return config.eval.max_new_tokens
+        if config.teacher.is_set and config.teacher.reasoning == "keep":  # no reference shows how long it thinks
+            return config.teacher.max_new_tokens
+        examples = [
+            example for rows in {gate.rows.source or gate.rows for gate in answering} for example in rows.examples
+        ]
+        tight = familiar and all(g.named.gate.metric in WHOLE_ANSWER and g.rows.name == TEST for g in answering)
+        return token_limit(model.encoder, examples, tight=tight, tuned=familiar)
+
+    def _outcomes(self, gate: PlannedGate, ours: Measurement) -> list[list[Outcome]]:
+        sides = [ours.outcomes[gate.rows]]
+        if isinstance(gate.other, Baseline):
+            sides.append(gate.other.outcomes(sides[0]))
+        elif gate.other:
+            sides.append(self._measured[gate.other.name].outcomes[gate.others_rows])
+        if gate.rows.answered_by_teacher and gate.named.gate.vs == TEACHER and gate.named.reads_reference:
+            sides[1] = list(map(_as_its_reference, sides[1]))
+        return sides
+
+    def _breakdown(self, marked: Iterable[Marked]) -> Breakdown | None:
+        """By the stratified column, or by the answer where answers are labels."""
+        plain = [m for m in marked if m.gate.rows.name == TEST and not (m.gate.slices or m.gate.named.gate.percentile)]
+        plain = [m for m in plain if not m.gate.named.metric.aggregate]
+        if not plain:
+            return None
+        first, column = (
+            min(
+                plain,
+                key=lambda m: (m.gate.named.gate.metric == "stops", _has_rival(m.gate)),
+            ),
+            self.config.data.stratify or ANSWER,
+        )
+        try:
+            names = first.gate.rows.slices([column])
+        except InputError:
+            return None
+        are_few = 1 < len(set(names)) <= min(BREAKDOWN_SLICES, len(names) / 3)
+        if not are_few or max(map(len, names)) > BREAKDOWN_LABEL_CHARACTERS:
+            return None
+        evidence = first.evidence if _has_rival(first.gate) else replace(first.evidence, theirs=None)
+        parts = slices_of(first.gate.named, evidence, names)
+        return Breakdown(first.gate.named.gate.metric, column, {name: part.figure() for name, part in parts.items()})
+
+
+def _has_rival(gate: PlannedGate) -> bool:
+    return bool(gate.other) and not isinstance(gate.other, Baseline)
+
+
+def _as_its_reference(outcome: Outcome) -> Outcome:
+    """The reference is the teacher's own answer, scrubbed. It must not lose points for the stand-ins."""
+    if not (answer := outcome.prediction):
+        return outcome
+    return replace(outcome, prediction=replace(answer, text=outcome.reference, tool_calls=outcome.expected_calls))
+
+
+def _marked(gate: PlannedGate, task: Task, marking: Marking) -> Marked:
+    cut_off = [list(map(gate.named.is_cut_off, side)) for side in task.sides]
+    ours, *theirs = map(Marks, marking.sides, cut_off)
+    evidence = Evidence(
+        gate.rows.name, gate.rows.groups, ours, next(iter(theirs), None), gate.slices, marking.objections, gate.strata
+    )
+    return Marked(gate, task.sides, evidence, marking.agreement)
+
+
+def _with_lost_rows(marked: Marked) -> Evidence:
+    """A test prompt that the teacher couldn't answer counts as unscored, in its slice too if it has one."""
+    rows, by = marked.gate.rows, marked.gate.named.gate.by
+    if not rows.lost:
+        return marked.evidence
+    examples, reasons = zip(*rows.lost, strict=True)
+    slices = [""] * len(examples)
+    with suppress(InputError):
+        named = replace(rows, examples=[*rows.examples, *examples]).slices(by)[len(rows) :] if by else slices
+        slices = ["" if EMPTY in name.split(" / ") else name for name in named]
+    return marked.evidence.with_lost([f"the teacher gave no reference: {why}" for why in reasons], slices)
+
+
+def _decided(marked: Iterable[Marked]) -> dict[str, GateResult]:
+    return {
+        each.gate.named.name: replace(
+            decide(each.gate.named, _with_lost_rows(each)),
+            agreement=each.agreement,
+            against_teacher=each.gate.rows.answered_by_teacher and each.gate.named.metric.uses_reference,
+        )
+        for each in marked
+    }

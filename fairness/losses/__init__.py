@@ -1,0 +1,1 @@
+"""The fairness terms that are added to the training loss."""

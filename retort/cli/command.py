@@ -1,0 +1,124 @@
+"""What every command does around its job: help, config, quiet libraries and the exit code."""
+
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import platformdirs
+
+from retort import __version__
+from retort.config.compose import compose, multirun
+from retort.config.schema import Config
+from retort.distributed import signals
+from retort.distributed.launch import has_peers, is_helper, on_all_devices
+from retort.errors import Exit, RetortError, Stopped
+from retort.io import bundled
+from retort.io.console import complain, console
+from retort.io.files import explaining_full_disk
+from retort.io.sources import data_sources
+
+MULTIRUN = {"-m", "--multirun"}
+KEYS = """\
+Common keys (docs/config.md has them all):
+  data.path=FILE              JSONL, JSON, CSV, TSV or Parquet; a glob, a list or a hub dataset
+  data.prompt=COLUMN          with data.completion, where the columns have unusual names
+  model.name=ID               a hub id or a folder
+  method=full|lora|qlora      how to tune; lora by default
+  teacher.model=ID            distil: this model answers the prompts, and model.name learns its answers
+  fairness=paired|group       a fairness term; replay.own_answers=true or replay.path=FILE against forgetting
+  train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
+  eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=base
+  export.formats=[...]        merged, gguf; made once the gates pass
+  out=FOLDER                  runs/<recipe>-<hash> by default; the same command again resumes it
+  devices=N                   every visible GPU by default; train.shard=true splits the model over them
+  dry_run=true                show the plan and stop"""
+EXIT_CODES = (
+    "Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."
+)
+
+
+def run_command(
+    name: str,
+    purpose: str,
+    job: Callable[[Config], Exit],
+    arguments: Sequence[str] | None,
+    *,
+    keys: str = KEYS,
+    training_job: bool = True,
+    runs_models: bool = True,
+    sweep: Callable[[Mapping[str, Config]], Exit] | None = None,
+) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments or {"-h", "--help"} & set(arguments):
+        console.print(_help(name, purpose, keys), soft_wrap=True)
+        return Exit.DONE if arguments else Exit.BAD_INPUT
+    if "--version" in arguments:
+        console.print(f"retort {__version__}")
+        return Exit.DONE
+
+    def composed_job() -> Exit:
+        if sweep and MULTIRUN & set(arguments):
+            runs = multirun([argument for argument in arguments if argument not in MULTIRUN])
+            configs = {label: compose(settings) for label, settings in runs.items()}
+            config, work = next(iter(configs.values())), partial(sweep, configs)
+        else:
+            config = compose(arguments, training_job=training_job)
+            work = partial(job, config)
+        if not has_peers():
+            data_sources(config.data)  # a missing file shouldn't wait for torch to load
+        if runs_models and not config.dry_run:
+            return on_all_devices(config, work)
+        return Exit.DONE if is_helper() else work()
+
+    return exit_code_of(composed_job)
+
+
+def exit_code_of(job: Callable[[], Exit]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
+    with signals.interrupting():
+        try:
+            configure_torch()
+            quiet_libraries()
+            with explaining_full_disk():
+                return job()
+        except (RetortError, KeyboardInterrupt) as error:
+            ending = error if isinstance(error, RetortError) else Stopped()
+            complain(str(ending))
+            return ending.exit_code
+
+
+def configure_torch() -> None:
+    """Call this before importing torch. What the user has set stays."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Packs of varying size fragment fixed ones
+    # The default is a temporary folder, which a cluster clears after each job.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(platformdirs.user_cache_path("retort") / "compiled"))
+
+
+def quiet_libraries() -> None:
+    """Call before importing them, since they read these variables once."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
+    if os.environ.get("RETORT_DEBUG"):
+        return
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _help(name: str, purpose: str, keys: str) -> str:
+    # A recipe opens with two comment lines: its command, then what it does.
+    recipes = [
+        f"  {recipe:<18}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
+        for recipe, path in bundled.recipes().items()
+    ]
+    usage = f"Usage: python -m {name} [recipe=NAME or FILE] [key=value ...]"
+    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", keys, "", EXIT_CODES])

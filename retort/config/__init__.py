@@ -1,0 +1,1 @@
+"""The config: its schema, and composing one from recipes and overrides."""

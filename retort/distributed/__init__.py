@@ -1,0 +1,1 @@
+"""Several devices: starting a rank for each, their process group, and signals."""

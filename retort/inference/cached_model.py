@@ -1,0 +1,146 @@
+"""A model that is asked only what the cache can't answer, and only as far as a budget allows."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retort.config.schema import Config
+from retort.engine.packing import Ids
+from retort.engine.sampling import GREEDY
+from retort.errors import RunError
+from retort.example import Example
+from retort.inference.cache import AnswerCache, request_key
+from retort.inference.local import Samplings, clocked
+from retort.inference.models import Model
+from retort.runs.stored import StoredRun
+from retort.tokenization.encoder import Encoder, TokenSequence
+from retort.tokenization.replies import Prediction
+
+
+@dataclass
+class Budget:
+    """What a job's answers cost, whichever command paid for them. Prices are per million tokens."""
+
+    input_price: float = 0
+    output_price: float = 0
+    limit: float | None = None
+    costs: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def spent(self) -> float:
+        return sum(self.costs.values())
+
+    def price(self, prompt_tokens: float, answer_tokens: float) -> float:
+        return (prompt_tokens * self.input_price + answer_tokens * self.output_price) / 1e6
+
+    def note(self, request: Example, answer: Prediction, limit: int) -> None:
+        tokens = answer.prompt_tokens or _most_tokens(request), limit if answer.tokens is None else answer.tokens
+        self.costs[request.id] = (
+            0 if str(answer.error).startswith("HTTP") else self.price(*tokens)
+        )  # others may be billed
+
+    def affordable(self, requests: Sequence[Example], limit: int) -> Sequence[Example]:
+        """The first of these, as many as could all run to the token limit within the budget."""
+        if self.limit is None:
+            return requests
+        worst = np.cumsum([self.price(_most_tokens(request), limit) for request in requests])
+        if not (count := int(np.searchsorted(worst, self.limit - self.spent, side="right"))):
+            raise RunError(
+                f"teacher.budget: {self.spent:.4g} of {self.limit:g} is spent, and {len(requests):,} answers are still "
+                "to come. Those so far are kept: raise the budget and run the same command."
+            )
+        return requests[:count]
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    name: str
+    model: Model
+    cache_dir: str | None
+    system: str = ""  # goes before each row's own system prompt
+    limit: int | None = None  # on an answer's tokens, whatever the caller's
+    budget: Budget = field(default_factory=Budget)
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """None with a system prompt, which token ids from a caller would lack."""
+        return None if self.system else self.model.encoder
+
+    @property
+    def run(self) -> StoredRun | None:
+        return self.model.run
+
+    @cached_property
+    def cache(self) -> AnswerCache:
+        return AnswerCache(self.cache_dir, self.model.identity())
+
+    def identity(self) -> Any:
+        return [self.cache.folder.name, self.system, self.limit]
+
+    def check(self) -> None:
+        """Its answers may all be cached, so a server is not asked until one is missing."""
+
+    def as_asked(self, example: Example) -> Example:
+        if not self.system:
+            return example
+        own, rest = [m["content"] for m in example.messages[:1] if m["role"] == "system"], example.messages
+        return replace(
+            example, messages=[{"role": "system", "content": "\n\n".join([self.system, *own])}, *rest[len(own) :]]
+        )
+
+    @contextmanager
+    def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator["CachedGenerator"]:
+        with ExitStack() as stack:
+            yield CachedGenerator(self, list(map(self.as_asked, examples)), self.limit or new_tokens, config, stack)
+
+
+class CachedGenerator:
+    def __init__(
+        self, owner: CachedModel, examples: Sequence[Example], limit: int, config: Config, stack: ExitStack
+    ) -> None:
+        self.owner, self.examples, self.limit, self.config, self.stack = owner, examples, limit, config, stack
+
+    def generate(
+        self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
+    ) -> Iterator[Prediction]:
+        """A prompt that recurs is asked once."""
+        owner, limit = self.owner, self.owner.limit or max_new_tokens
+        askers: dict[str, list[str]] = {}
+        requests, chosen = {}, {}
+        for example in map(owner.as_asked, examples):
+            sampling = (samplings or {}).get(example.id, GREEDY)
+            key = request_key(example, sampling)
+            askers.setdefault(key, []).append(example.id)
+            requests[key], chosen[key] = replace(example, id=key), sampling
+
+        def deliver(answer: Prediction) -> Iterator[Prediction]:
+            owner.budget.note(requests.pop(answer.id), answer, limit)
+            return (replace(answer, id=id) for id in askers[answer.id])
+
+        for answer in owner.cache.find(requests, limit).values():
+            yield from deliver(answer)
+        while requests:
+            some = owner.budget.affordable(list(requests.values()), limit)
+            for answer in owner.cache.storing(clocked(self._loaded.generate(some, limit, chosen)), limit):
+                yield from deliver(answer)
+
+    def continue_prompts(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, list[int]]]:
+        return iter(self._loaded.continue_prompts(prompts, max_new_tokens))
+
+    def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        return iter(self._loaded.token_losses(sequences))
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return self.stack.enter_context(self.owner.model.load(self.examples, self.limit, self.config))
+
+
+def _most_tokens(request: Example) -> int:
+    """No token is shorter than a byte, and JSON's punctuation covers the template's."""
+    return len(json.dumps([request.prompt, request.tools], ensure_ascii=False).encode())

@@ -1,0 +1,1 @@
+"""Files, the sources of data, and the console."""

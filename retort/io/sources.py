@@ -1,0 +1,98 @@
+"""From what a config calls its data (files, globs, dataset folders, hub datasets) to files on disk."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from retort.config.schema import DataConfig
+from retort.errors import InputError, first_line, suggest
+from retort.io import bundled
+from retort.io.files import existing_file
+
+TABLES = (".csv", ".tsv", ".txt")
+SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet")
+KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
+# owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
+HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as messages and row ids show it
+    path: Path
+
+
+def data_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def data_sources(data: DataConfig) -> dict[str, list[Source]]:
+    """The files of each part that has its own."""
+    held_out = {part: [name] for part in ("validation", "test") if isinstance(name := getattr(data, part), str)}
+    return {part: resolve_sources(KEYS[part], names, part) for part, names in {"train": data.path, **held_out}.items()}
+
+
+def resolve_sources(key: str, names: Sequence[str], split: str) -> list[Source]:
+    """`split` is the one that a dataset gives unless its name says otherwise."""
+    sources = [source for name in names for source in _resolve(key, name, split)]
+    return list({source.path.resolve(): source for source in sources}.values())
+
+
+def _resolve(key: str, name: str, split: str) -> list[Source]:
+    path, dataset = bundled.locate(name), name.partition(":")[0]
+    if path.is_file():
+        return [Source(name, path)]
+    if Path(dataset).expanduser().is_dir():
+        return _dataset_files(key, name, split)
+    if glob.has_magic(name):
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
+        if files := [Source(match, Path(match)) for match in matches if Path(match).is_file()]:
+            return files
+        raise InputError(f"{key}: no file matches {name}.")
+    if HUB_DATASET.fullmatch(dataset) and not Path(dataset).parent.is_dir():
+        return _hub_dataset_files(key, name, split)
+    return [Source(name, existing_file(key, name))]
+
+
+def _dataset_files(key: str, name: str, usual_split: str) -> list[Source]:
+    """The datasets library says which files make up a split. It doesn't read them, since it would retype text."""
+    import datasets
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    dataset, *choices = name.split(":", 2)
+    subset, split = choices[0] if len(choices) == 2 else None, choices[-1] if choices else usual_split
+    try:
+        splits = datasets.load_dataset_builder(str(Path(dataset).expanduser()), subset).config.data_files
+        if split not in splits:
+            raise InputError(f"{key}: {dataset} has no split {split}. {suggest(split, map(str, splits))}")
+        if Path(dataset).expanduser().is_dir() and subset is None:
+            _refuse_leftovers(key, Path(dataset).expanduser(), [f for files in splits.values() for f in files])
+        sources = []
+        for file in splits[split]:
+            if file.startswith("hf://"):
+                at: Any = HfFileSystem().resolve_path(file)
+                path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
+                sources.append(Source(f"{dataset}/{at.path_in_repo}", Path(path)))
+            else:
+                sources.append(Source(os.path.relpath(file), Path(file)))
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{key}: {name} is not a file, and can't be opened as a dataset: {first_line(error)}"
+        ) from error
+    return sources
+
+
+def _refuse_leftovers(key: str, folder: Path, in_a_split: Sequence[str]) -> None:
+    """The library goes by files' names, and passes over the others without a word."""
+    used = {Path(file).resolve() for file in in_a_split}
+    files = (path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in set(SUFFIXES) - {".txt"})
+    if left := next((path for path in files if path.resolve() not in used), None):
+        raise InputError(f"{key}: read as a dataset, {folder} would leave out {left}. Name its files with a glob.")
+
+
+_hub_dataset_files = cache(_dataset_files)  # so that one run sees one commit

@@ -1,0 +1,1 @@
+"""From conversations to token ids, and from a reply's tokens back to text and tool calls."""

@@ -1,0 +1,143 @@
+"""The one encoder: training, generation and scoring all get their token ids here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from retort.example import Example, strings
+from retort.tokenization.omissions import OmissionCheck
+from retort.tokenization.rendering import Renderer, TemplateMismatch, any_of
+
+HELLO = Example("", [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}])
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    """A run of tokens that the model reads from the start. weights[i] is the loss weight of predicting ids[i]."""
+
+    ids: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    scale: float = 1  # of all its weights; at 0 its predictions are made, for a loss term to use, and not trained
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.count_nonzero(self.weights))
+
+    def answers(self) -> list[NDArray[np.int32]]:
+        """Each run of supervised tokens, with the one that ends it."""
+        trained = np.flatnonzero(self.weights)
+        return np.split(self.ids[trained], np.flatnonzero(np.diff(trained) > 1) + 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """An example's tokens: one sequence, or several where the template rewrites earlier turns as the chat goes on."""
+
+    id: str
+    sequences: tuple[TokenSequence, ...]
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.sequences))
+
+    @property
+    def supervised_tokens(self) -> int:
+        return sum(sequence.supervised_tokens for sequence in self.sequences)
+
+    def scaled(self, scale: float) -> "Encoded":
+        return Encoded(self.id, tuple(replace(sequence, scale=scale) for sequence in self.sequences))
+
+
+class Encoder:
+    """Turns Examples into token ids. A prompt's ids are always those that inference sends."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self.renderer = tokenizer, Renderer(tokenizer)
+        self._omissions = OmissionCheck(self.renderer)
+        self._control = any_of(self.renderer.control_tokens)
+        self._last_tail: tuple[str, list[int]] = ("", [])
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """The token that ends an answer. Raises TemplateMismatch if the template can't be trained on."""
+        return self.renderer.turn(HELLO).end
+
+    @property
+    def end_of_turn_id(self) -> int:
+        return int(self.tokenizer.convert_tokens_to_ids(self.end_of_turn))
+
+    def holds_control_token(self, example: Example) -> bool:
+        """Typed into a row, a token such as <|im_end|> would forge a turn."""
+        messages = list(map(self.renderer.with_reasoning_apart, example.messages))
+        return any(self._control.search(text) for text in strings([messages, example.tools]))
+
+    def prompt_text(self, example: Example) -> str:
+        return self.renderer.prompt(example)
+
+    def prompt_ids(self, example: Example) -> list[int]:
+        return self._tokenize(self.prompt_text(example))
+
+    def check_prompt(self, example: Example) -> None:
+        """Raises TemplateMismatch if a model that is asked this wouldn't see all of it."""
+        self._omissions.check(example, self.prompt_text(example))
+
+    def encode(self, example: Example) -> Encoded:
+        sequences: list[TokenSequence] = []
+        for sequence in map(self.encode_last_turn, example.turns()):
+            if sequences and np.array_equal(sequences[-1].ids, sequence.ids[: len(sequences[-1])]):
+                earlier = sequences.pop()
+                sequence.weights[: len(earlier)] = earlier.weights
+            sequences.append(sequence)
+        return Encoded(example.id, tuple(sequences))
+
+    def encode_last_turn(self, example: Example) -> TokenSequence:
+        turn = self.renderer.turn(example)
+        self._omissions.check(example, turn.prompt, turn.answer)
+        return _answered(self._tokenize(turn.prompt), self._continuation(turn.prompt, turn.answer + turn.end))
+
+    def approximate(self, example: Example) -> TokenSequence:
+        """Encodes the last turn for sizing and for probes, even where the template couldn't train it."""
+        example = example if example.has_answer else example.answered("Hello.")
+        try:
+            return self.encode_last_turn(example)
+        except TemplateMismatch:
+            return _answered(self.prompt_ids(example), self._tokenize(" ".join(strings(example.answer))))
+
+    def reference(self, example: Example) -> str:
+        """The last answer as the model should write it, with its tool calls and without its reasoning."""
+        return self.renderer.split_reply(example, self.renderer.turn(example).answer)[1]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _continuation(self, prompt: str, answer: str) -> list[int]:
+        # Tokenizers cut at special tokens first, so only the text since the last one can affect the answer.
+        tail = prompt[max((token.start() for token in self._control.finditer(prompt)), default=0) :]
+        if tail != self._last_tail[0]:  # with most templates, it is the same for every row
+            self._last_tail = tail, self._tokenize(tail)
+        tail_ids, together = self._last_tail[1], self._tokenize(tail + answer)
+        if together[: len(tail_ids)] == tail_ids:
+            return together[len(tail_ids) :]
+        # A token spans the prompt's end, which inference can't produce. Some tokenizers put a space before
+        # text that stands alone, so look for a lead-in after which the answer reads the same.
+        for lead in ("", "\n", self.end_of_turn):
+            ids = self._tokenize(lead + answer)[len(self._tokenize(lead)) :]
+            if self.decode(tail_ids + ids) == self.decode(together):
+                return ids
+        raise TemplateMismatch("ends its prompt in the middle of a token")
+
+    def _tokenize(self, text: str) -> list[int]:
+        # The template has already placed BOS.
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _answered(prompt: list[int], answer: list[int]) -> TokenSequence:
+    ids = np.array(prompt + answer, dtype=np.int32)
+    return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))

@@ -1,0 +1,1 @@
+"""The commands beside training, such as `retort chat`."""

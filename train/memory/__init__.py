@@ -1,0 +1,1 @@
+"""Fitting a training run into a device's memory: the forecast, and the autotuner."""
