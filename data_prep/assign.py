@@ -78,18 +78,18 @@ def _usual_stratum(members: Sequence[Row]) -> str:
 
 def _alike(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
     """Returns a number for each row, which it shares with those whose prompts are like its own."""
-    keys = np.array([row.twin_key for row in rows], dtype=np.uint64)
+    keys = np.array([row.folded_key for row in rows], dtype=np.uint64)
     _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
-    twin_groups = dedup.twin_groups(
+    similar = dedup.near_duplicate_groups(
         [rows[first].signatures for first in distinct],
         lambda prompt: dedup.asked(examples[rows[distinct[prompt]].index], with_system=True),
     )
     # MinHash can miss a short prompt that is only punctuated otherwise. Where many are, punctuation is their subject.
-    spellings = np.unique(np.array([(row.letters_key, row.twin_key) for row in rows], dtype=np.uint64), axis=0)
+    spellings = np.unique(np.array([(row.letters_key, row.folded_key) for row in rows], dtype=np.uint64), axis=0)
     _, starts, sizes = np.unique(spellings[:, 0], return_index=True, return_counts=True)
-    groups = twin_groups[np.searchsorted(keys[distinct], spellings[:, 1])]
+    groups = similar[np.searchsorted(keys[distinct], spellings[:, 1])]
     is_few = np.repeat(sizes < TEMPLATE_PROMPTS, sizes)
-    return dedup.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[twin_groups[prompt_of]]
+    return dedup.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[similar[prompt_of]]
 
 
 def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:

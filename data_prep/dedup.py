@@ -1,6 +1,6 @@
 """Finding prompts so alike that a model trained on one has seen the other.
 
-Twins share about 80% of their character 5-grams, as MinHash estimates it. Twins of twins form a group. A group
+Near-duplicates share about 80% of their character 5-grams, as MinHash estimates it. Chains of them form a group. One
 too large to be paraphrases is a template, and its members are compared again on what varies among them.
 """
 
@@ -72,11 +72,11 @@ def signature(hashes: Shingles) -> bytes:
 
 
 def signatures_of(text: str) -> bytes:
-    """Paragraph by paragraph, and as running text where that differs. Being alike in either makes twins."""
+    """Paragraph by paragraph, and as running text where that differs. Being alike in either makes near-duplicates."""
     return b"".join(signature(shingles(view)) for view in dict.fromkeys([text, text.replace("\n", " ")]))
 
 
-def twin_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str]) -> Indices:
+def near_duplicate_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str]) -> Indices:
     """A group number for each of these distinct prompts."""
     count = len(signatures)
     largest = min(max(count // 40, 20), 500, max(count // 3, 2))
@@ -95,10 +95,10 @@ def twin_groups(signatures: Sequence[bytes], whole_prompt: Callable[[int], str])
 
 
 def among(rows: Sequence[Example], held_out: Sequence[Example]) -> dict[int, str]:
-    """Returns the places of the rows that are twins of a held-out one, by what the user says, with that one's id."""
+    """Returns the places of the rows whose user turns nearly repeat a held-out row's, with that row's id."""
     texts = [asked(example, with_system=False) for part in (rows, held_out) for example in part]
     distinct = list(dict.fromkeys(texts))
-    labels = twin_groups(list(map(signatures_of, distinct)), distinct.__getitem__).tolist()
+    labels = near_duplicate_groups(list(map(signatures_of, distinct)), distinct.__getitem__).tolist()
     group = dict(zip(distinct, labels, strict=True))
     taken = {group[text]: example.id for text, example in zip(texts[len(rows) :], held_out, strict=True)}
     return {at: taken[group[text]] for at, text in enumerate(texts[: len(rows)]) if group[text] in taken}
@@ -122,7 +122,7 @@ def _similar(signatures: Signatures) -> Indices:
     labels = np.arange(len(signatures))
     for band in range(BANDS):
         keys = _band_keys(signatures, band)
-        # Within a bucket, agreeing on another band too brings the likeliest twins side by side.
+        # Within a bucket, agreeing on another band too brings the likeliest near-duplicates side by side.
         order = np.lexsort((_band_keys(signatures, (band + 1) % BANDS), keys))
         keys, places = keys[order], np.arange(len(order))
         for gap in range(1, NEIGHBOURS + 1):

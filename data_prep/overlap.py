@@ -72,7 +72,7 @@ def _near_duplicates(rows: Sequence[Row], alike: Sequence[int], examples: Spool[
         if label in groups:
             groups[label].append(at)
     for places in (places for places in groups.values() if len({rows[at].part for at in places}) > 1):
-        prompts = len({rows[at].twin_key for at in places})
+        prompts = len({rows[at].folded_key for at in places})
         same_prompt = {rows[at].prompt_key: rows[at] for at in sorted(places, key=lambda at: PRECEDENCE[rows[at].part])}
         held_out = {(rows[at].part, rows[at].content_key): rows[at] for at in places if rows[at].part != "train"}
         candidates = [(row, Wording.of(examples[row.index])) for row in held_out.values()]

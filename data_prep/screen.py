@@ -39,7 +39,7 @@ class Row:
     supervised_tokens: int
     content_key: int
     prompt_key: int  # the prompt exactly
-    twin_key: int  # the prompt, whatever its case, spacing and punctuation
+    folded_key: int  # the prompt, whatever its case, spacing and punctuation
     task_key: int  # the same with the tools and the earlier answers
     letters_key: int  # the user's text with only its letters and digits, and with the answer
     answer_key: int
@@ -168,7 +168,7 @@ class Screener:
         )  # a row may be that prompt alone
         asked = dedup.asked(example, with_system=False)
         has_setting = any(message["role"] in ("system", "tool") for message in example.prompt)
-        twin_key = _key(dedup.asked(example, with_system=True) if has_setting else asked)
+        folded_key = _key(dedup.asked(example, with_system=True) if has_setting else asked)
         given = [*(example.tools or ()), *(message for message in example.prompt if message["role"] == "assistant")]
         result.row = Row(
             length=encoded.length,
@@ -176,8 +176,8 @@ class Screener:
             supervised_tokens=encoded.supervised_tokens,
             content_key=_key([example.messages, example.tools]),
             prompt_key=_key([example.prompt, example.tools]),
-            twin_key=twin_key,
-            task_key=_key([twin_key, given]) if given else twin_key,
+            folded_key=folded_key,
+            task_key=_key([folded_key, given]) if given else folded_key,
             letters_key=_key([dedup.letters(asked), result.answer_key]),
             answer_key=result.answer_key,
             earlier_keys=tuple(_key([turn.messages, turn.tools]) for turn in earlier),

@@ -11,7 +11,7 @@ from data_prep import dedup
 from retort.errors import InputError
 from retort.example import Example
 from retort.inference.models import LocalModel, Model
-from retort.io.files import digest, is_whole
+from retort.io.files import digest, is_complete
 from retort.model.base import BaseModel
 from retort.model.provenance import Provenance
 from retort.privacy.stand_ins import STAND_IN
@@ -57,8 +57,10 @@ def of_model(model: Model) -> Hashes:
 def of_folder(folder: Path) -> Hashes:
     """The first release wrote no such file, so for its weights the hashes come from their run, if it is around them."""
     if run := StoredRun.around(str(folder)):
-        folder = folder.resolve() if is_whole(folder) and run.path in folder.resolve().parents else run.path / "model"
-        folder = run.checked(folder) if is_whole(folder) else folder
+        folder = (
+            folder.resolve() if is_complete(folder) and run.path in folder.resolve().parents else run.path / "model"
+        )
+        folder = run.checked(folder) if is_complete(folder) else folder
     if (folder / FILE).is_file():
         return _read(folder / FILE)
     if not run:

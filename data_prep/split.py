@@ -1,4 +1,4 @@
-"""Dealing whole groups of rows to train, validation and test."""
+"""Partitioning whole groups of rows into train, validation and test."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import mode, multimode
 
-from distill.vetting import Lesson
+from distill.vetting import Completion
 from eval.gates import NamedGate, about, name_gate
 from eval.labels import is_json
 from eval.metrics import Outcome
 from eval.plan import Planner, refuse_unfit_rows
 from eval.predict import blank_outcome, measure
 from eval.rows import Rows
-from eval.score import Task, mark
+from eval.score import Task, score_tasks
 from retort.config.schema import Config, TeacherConfig
 from retort.errors import InputError, RunError
 from retort.example import Example
@@ -42,63 +42,66 @@ class Filters:
             for judge in judges:
                 judge.check()
 
-    def apply(self, lessons: Sequence[Lesson]) -> list[float | str]:
+    def apply(self, completions: Sequence[Completion]) -> list[float | str]:
         """For each answer, the filter that it failed, or else its rank by the first filter: higher is better."""
-        if not self.gates or not lessons:
-            return [0.0] * len(lessons)
-        outcomes = self._outcomes(lessons)
+        if not self.gates or not completions:
+            return [0.0] * len(completions)
+        outcomes = self._outcomes(completions)
         tasks = [Task(named, [outcomes], judges) for named, judges in zip(self.gates, self.judges, strict=True)]
-        markings = mark(tasks, self.config)
-        for named, marking in zip(self.gates, markings, strict=True):
-            for objection in marking.objections:
+        task_scores = score_tasks(tasks, self.config)
+        for named, scored in zip(self.gates, task_scores, strict=True):
+            for objection in scored.objections:
                 raise RunError(f"{named.key}: {objection}")
 
         def verdict(at: int) -> float | str:
-            scores = [marking.sides[0][at].value for marking in markings]
+            scores = [scored.sides[0][at].value for scored in task_scores]
             for named, score in zip(self.gates, scores, strict=True):
                 if score is None or not named.acceptable[0] <= score <= named.acceptable[1]:
                     return f"filter: {named.name}" + " (unscored)" * (score is None)
             return (scores[0] or 0.0) * (1 if self.gates[0].higher_is_better else -1)
 
-        return list(map(verdict, range(len(lessons))))
+        return list(map(verdict, range(len(completions))))
 
-    def _outcomes(self, lessons: Sequence[Lesson]) -> list[Outcome]:
-        outcomes = [replace(blank_outcome(lesson.question, None), prediction=lesson.answer) for lesson in lessons]
+    def _outcomes(self, completions: Sequence[Completion]) -> list[Outcome]:
+        outcomes = [
+            replace(blank_outcome(completion.question, None), prediction=completion.answer)
+            for completion in completions
+        ]
         if not any(named.metric.needs == "loss" for named in self.gates):
             return outcomes
-        rows = Rows("answers", [lesson.row for lesson in lessons])
+        rows = Rows("answers", [completion.row for completion in completions])
         scored = measure("filter", self.student, {rows: {"loss"}}, 0, self.config).outcomes[rows]
         return [replace(outcome, loss=row.loss) for outcome, row in zip(outcomes, scored, strict=True)]
 
 
-def choose(ranked: Sequence[tuple[Lesson, float]], config: TeacherConfig) -> list[Lesson]:
+def choose(ranked: Sequence[tuple[Completion, float]], config: TeacherConfig) -> list[Completion]:
     """Among one prompt's answers that passed. An empty list means that they had no majority."""
     if config.select == "best":
         return [max(ranked, key=lambda pair: pair[1])[0]]
     if config.select == "majority":
-        return list(_majority([lesson for lesson, _ in ranked], config.vote_on))
-    return list({repr(lesson.row.answer): lesson for lesson, _ in ranked}.values())
+        return list(_majority([completion for completion, _ in ranked], config.vote_on))
+    return list({repr(completion.row.answer): completion for completion, _ in ranked}.values())
 
 
-def _majority(lessons: Sequence[Lesson], pattern: re.Pattern[str] | None) -> Iterator[Lesson]:
+def _majority(completions: Sequence[Completion], pattern: re.Pattern[str] | None) -> Iterator[Completion]:
     """One with the commonest final answer, if that has two votes or more and no equal. Its wording is the commonest."""
 
-    def text(lesson: Lesson) -> str:
-        return with_calls(lesson.answer.text, lesson.answer.tool_calls)
+    def text(completion: Completion) -> str:
+        return with_calls(completion.answer.text, completion.answer.tool_calls)
 
-    def vote(lesson: Lesson) -> str | None:
+    def vote(completion: Completion) -> str | None:
         if pattern:
-            return final_answer(text(lesson), pattern)
-        if lesson.answer.tool_calls or is_json(text(lesson)) or not concludes(text(lesson)):
-            return normalized(text(lesson))
-        stance = re.match(r"\W*(yes|no)\b", text(lesson).casefold())  # both may cite the same number
-        return f"{stance[1] if stance else ''}{final_answer(text(lesson))}"
+            return final_answer(text(completion), pattern)
+        if completion.answer.tool_calls or is_json(text(completion)) or not concludes(text(completion)):
+            return normalized(text(completion))
+        stance = re.match(r"\W*(yes|no)\b", text(completion).casefold())  # both may cite the same number
+        return f"{stance[1] if stance else ''}{final_answer(text(completion))}"
 
-    votes = list(map(vote, lessons))
+    votes = list(map(vote, completions))
     winners = multimode(filter(None, votes))
     if len(winners) == 1 and votes.count(winners[0]) > 1:
-        agreeing = [lesson for lesson, each in zip(lessons, votes, strict=True) if each == winners[0]]
-        wordings = [normalized(text(lesson)) for lesson in agreeing]
+        agreeing = [completion for completion, each in zip(completions, votes, strict=True) if each == winners[0]]
+        wordings = [normalized(text(completion)) for completion in agreeing]
         yield agreeing[wordings.index(mode(wordings))]
 
 

@@ -26,11 +26,14 @@ class Question:
 
     @staticmethod
     def sampled(example: Example, config: TeacherConfig) -> "Question":
-        if not config.heat:
+        if not config.sampling_temperature:
             return Question(example)
         # Seeded by the prompt, so that neither a new split nor more samples changes those already paid for.
         first = int(request_key(example)[:7], 16)
-        return Question(example, tuple(Sampling(config.heat, config.top_p, first + at) for at in range(config.samples)))
+        return Question(
+            example,
+            tuple(Sampling(config.sampling_temperature, config.top_p, first + at) for at in range(config.samples)),
+        )
 
 
 def ask(generator: Generator, teacher: CachedModel, questions: Sequence[Question]) -> list[list[Prediction]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from retort.config.schema import Config, TeacherConfig
-from retort.distributed.process_group import SOLO
+from retort.distributed.process_group import SINGLE_PROCESS
 from retort.engine.engine import Engine
 from retort.engine.head import Chunk, ChunkLoss
 from retort.engine.packing import Pack
@@ -69,7 +69,7 @@ class LogitTerm:
     def __init__(self, teacher: CachedModel, loaded: LocalGenerator, weight: float, temperature: float) -> None:
         self.teacher, self.loaded, self.weight, self.temperature = teacher, loaded, weight, temperature
         self._sequences: list[list[TokenSequence]] = []  # the teacher's, for each of the Step's
-        self._total, self._tokens, self._team = torch.zeros(()), 1.0, SOLO
+        self._total, self._tokens, self._group = torch.zeros(()), 1.0, SINGLE_PROCESS
 
     def begin(self, step: Step, engine: Engine) -> Step:
         self._sequences = []
@@ -79,12 +79,12 @@ class LogitTerm:
                 [self._as_teacher_reads(next(turns), ids) for ids in sequence.answers()]
                 for sequence in encoded.sequences
             ]
-        self._total, self._tokens, self._team = torch.zeros((), device=engine.place), step.weight, engine.team
+        self._total, self._tokens, self._group = torch.zeros((), device=engine.place), step.weight, engine.group
         return step
 
     def for_pack(self, pack: Pack) -> ChunkLoss:
-        engine, heat = self.loaded.engine, self.temperature
-        # The teacher has nothing to say of replayed examples or twins.
+        engine, temperature = self.loaded.engine, self.temperature
+        # The teacher has nothing to say of replayed examples or counterfactuals.
         known = [member < len(self._sequences) for member in pack.members]
         if not any(known):
             return lambda chunk: chunk.logits.new_zeros(())
@@ -98,9 +98,11 @@ class LogitTerm:
             with torch.no_grad():
                 taught = engine.logits(states[places[rows]])
             shared = min(logits.shape[1], taught.shape[1])  # models pad their heads to different sizes
-            ours, theirs = (functional.log_softmax(each[:, :shared] / heat, -1) for each in (logits, taught))
+            ours, theirs = (functional.log_softmax(each[:, :shared] / temperature, -1) for each in (logits, taught))
             divergence = (
-                heat**2 * functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1) @ weights[rows]
+                temperature**2
+                * functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
+                @ weights[rows]
             )
             self._total = self._total + divergence.detach()
             return self.weight * divergence
@@ -108,7 +110,7 @@ class LogitTerm:
         return term
 
     def figures(self) -> dict[str, float]:
-        return {self.name: float(self._team.total(self._total.clone())) / self._tokens}
+        return {self.name: float(self._group.all_reduce(self._total.clone())) / self._tokens}
 
     def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> TokenSequence:
         """Its own prompt, with its own template and system prompt, and then the student's tokens."""

@@ -11,7 +11,7 @@ from data_prep.prepared import PARTS, Prepared, Rejection
 from distill.filters import Filters, choose
 from distill.generate import Question, ask, show_estimate, uncached
 from distill.rejections import causes, main_reason, may_pass, servers_reason, too_many_faults
-from distill.vetting import Lesson, Vetter
+from distill.vetting import AnswerFilter, Completion
 from eval.gates import BASE
 from eval.results import Results
 from eval.verdicts import TOLERATED_SHARE
@@ -170,7 +170,7 @@ class Distillation:
         self._refuse_untrainable_reasoning(data.train.examples[0])
         train, validation, test = parts["train"], parts["validation"], parts["test"]
         self.filters.check([question.example for question in train.questions + validation.questions])
-        vetter = Vetter(self.config, self.student, data.report["max_length"], teacher.system)
+        answer_filter = AnswerFilter(self.config, self.student, data.report["max_length"], teacher.system)
 
         # The test rows go first and alone: they time the teacher, and show a wrong setting before much is spent.
         rounds = [[test, validation, train]] if isinstance(teacher.model, BatchModel) else [[test], [validation, train]]
@@ -181,10 +181,10 @@ class Distillation:
                 for part in asked:
                     part.answers = [next(answers) for _ in part.questions]
                 if asked[0] is test:
-                    self._take_references(test, vetter, bool(_true_test_rows(data)), refuse_losses)
-        self._take_lessons(train, vetter)
-        self._take_lessons(validation, vetter)
-        vetter.contacts.refuse_doubtful(sum(map(len, data.parts.values())))
+                    self._take_references(test, answer_filter, bool(_true_test_rows(data)), refuse_losses)
+        self._take_completions(train, answer_filter)
+        self._take_completions(validation, answer_filter)
+        answer_filter.contacts.refuse_doubtful(sum(map(len, data.parts.values())))
 
     def _refuse_unaskable(self, part: Answered) -> None:
         """The prompts were screened for the student's template, and the teacher's may differ."""
@@ -210,11 +210,13 @@ class Distillation:
                 remedy = str(error).replace("data.reasoning", "teacher.reasoning")
                 raise InputError(f"teacher.reasoning=keep: for the student, {remedy}") from error
 
-    def _take_references(self, test: Answered, vetter: Vetter, are_true: bool, refuse_losses: LossCheck) -> None:
+    def _take_references(
+        self, test: Answered, answer_filter: AnswerFilter, are_true: bool, refuse_losses: LossCheck
+    ) -> None:
         answered = Answered()
-        vetter.expect(chain(*test.answers))
+        answer_filter.expect(chain(*test.answers))
         for question, (answer,) in zip(test.questions, test.answers, strict=True):
-            if isinstance(vetted := vetter.vet(question.example, answer, is_reference=True), str):
+            if isinstance(vetted := answer_filter.vet(question.example, answer, is_reference=True), str):
                 answered.reject(question.example, vetted)
             else:
                 answered.rows.append(vetted.row)
@@ -231,26 +233,28 @@ class Distillation:
             note = f"On the test rows: {counted(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
             say("teacher", note, "yellow")
 
-    def _take_lessons(self, part: Answered, vetter: Vetter) -> None:
-        vetter.expect(chain(*part.answers))
-        lessons: list[tuple[int, Lesson]] = []
+    def _take_completions(self, part: Answered, answer_filter: AnswerFilter) -> None:
+        answer_filter.expect(chain(*part.answers))
+        completions: list[tuple[int, Completion]] = []
         reasons: list[list[str]] = [[] for _ in part.questions]
         for at, (question, answers) in enumerate(zip(part.questions, part.answers, strict=True)):
             for answer in answers:
-                if isinstance(vetted := vetter.vet(question.example, answer, is_reference=False), str):
+                if isinstance(vetted := answer_filter.vet(question.example, answer, is_reference=False), str):
                     reasons[at].append(vetted)
                 else:
-                    lessons.append((at, vetted))
-        passed: list[list[tuple[Lesson, float]]] = [[] for _ in part.questions]
-        for (at, lesson), rank in zip(lessons, self.filters.apply([lesson for _, lesson in lessons]), strict=True):
+                    completions.append((at, vetted))
+        passed: list[list[tuple[Completion, float]]] = [[] for _ in part.questions]
+        for (at, completion), rank in zip(
+            completions, self.filters.apply([completion for _, completion in completions]), strict=True
+        ):
             if isinstance(rank, str):
                 reasons[at].append(rank)
             else:
-                passed[at].append((lesson, rank))
+                passed[at].append((completion, rank))
         for question, ranked, why in zip(part.questions, passed, reasons, strict=True):
             chosen = choose(ranked, self.config.teacher) if ranked else []
-            part.rows += [lesson.row for lesson in chosen]
-            part.refusals += sum(lesson.answer.refuses for lesson in chosen)
+            part.rows += [completion.row for completion in chosen]
+            part.refusals += sum(completion.answer.refuses for completion in chosen)
             if not chosen:
                 part.reject(question.example, "no_majority" if ranked else main_reason(why))
 
@@ -259,7 +263,7 @@ class Distillation:
         budget, model = self.teacher.budget, self.teacher.model
         return {
             "teacher": model.name,
-            "parameters": model.base.skeleton().num_parameters() if isinstance(model, LocalModel) else None,
+            "parameters": model.base.meta_model().num_parameters() if isinstance(model, LocalModel) else None,
             "prompts": sum(len(part.questions) for part in parts.values()),
             "answers": len(answers),
             "rows": {name: len(part.rows) for name, part in parts.items()},

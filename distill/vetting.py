@@ -18,13 +18,13 @@ from retort.tokenization.replies import Prediction
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Completion:
     question: Example  # with its true answer, if it has one
     answer: Prediction
     row: Example  # with the teacher's answer, scrubbed
 
 
-class Vetter:
+class AnswerFilter:
     def __init__(self, config: Config, student: BaseModel, max_length: int, teachers_system: str) -> None:
         self.config, self.contacts = config.teacher, ContactTally(config.data.privacy)
         self.screener = Screener(config.data, student, max_length, device=config.device)
@@ -36,7 +36,7 @@ class Vetter:
         examples = (Example("", [self._message(answer)]) for answer in answers)
         self.screener.scrubber.expect(text for example in examples for _, text in texts_of(example))
 
-    def vet(self, question: Example, answer: Prediction, *, is_reference: bool) -> Lesson | str:
+    def vet(self, question: Example, answer: Prediction, *, is_reference: bool) -> Completion | str:
         """A test row's reference need only be usable. Dropping poor ones would flatter the teacher."""
         if fault := _fault(answer) or (None if is_reference else self._flaw(answer)):
             return fault
@@ -53,7 +53,7 @@ class Vetter:
         if isinstance(vetted, str):
             return vetted
         self.contacts.volunteered.update(screened.volunteered)
-        return Lesson(question, answer, vetted[0])
+        return Completion(question, answer, vetted[0])
 
     def _flaw(self, answer: Prediction) -> str | None:
         if is_looping(answer.text) or (self.config.reasoning == "keep" and is_looping(answer.reasoning)):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from eval.metrics import Metric, Outcome, Score, Unfit
-from eval.metrics.definition import Counts
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
 from fairness.counterfactuals import Swapper
@@ -24,15 +23,6 @@ BASE = "base"
 # Stored fingerprints are of the first release's keys, so a later key counts only once it is set.
 LATER_KEYS: dict[str, Any] = {"template_args": {}, "system_file": None, "scrub": True, "pattern": None}
 OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive", "pattern")
-
-
-@dataclass(frozen=True)
-class Mark:
-    """A row's score, or with None why it has none."""
-
-    value: float | None
-    reasons: tuple[str, ...] = ()
-    counts: Counts | None = None
 
 
 @dataclass(frozen=True)
@@ -112,14 +102,14 @@ class NamedGate:
             words = f"better than {gate.vs}" if gate.margin is None else f"within {gate.margin:g} of {gate.vs}"
         return (f"p{gate.percentile:g} " if gate.percentile else "") + words + (f" for every {by}" if by else "")
 
-    def forced_mark(self, outcome: Outcome, is_rival: bool = False) -> Mark | None:
-        """The mark of a missing answer, or of the model's if it was cut off. A rival gets credit for what it wrote."""
+    def forced_score(self, outcome: Outcome, is_rival: bool = False) -> Score | None:
+        """The score of a missing answer, or of the model's if it was cut off. A rival gets credit for what it wrote."""
         answers = [turn.prediction for turn in self.turns(outcome) if turn.prediction]
         if error := next((answer.error for answer in answers if answer.error), None):
-            return Mark(None, (f"no answer: {error}",))
+            return Score(None, (f"no answer: {error}",))
         if self.is_cut_off(outcome) and self.punishes_cut_off and not is_rival:
             unanswered = self.score(replace(outcome, prediction=None)).counts if self.metric.aggregate else None
-            return Mark(self.metric.bounds[0], ("cut off at the token limit",), unanswered)
+            return Score(self.metric.bounds[0], ("cut off at the token limit",), unanswered)
         return None
 
     def is_cut_off(self, outcome: Outcome) -> bool:
@@ -130,10 +120,10 @@ class NamedGate:
         return {
             "answer": [outcome],
             "turns": [*outcome.earlier_turns, outcome],
-            "twin": [outcome, outcome.twin or outcome],
+            "counterfactual": [outcome, outcome.counterfactual or outcome],
         }.get(self.metric.needs, [])
 
-    def score(self, outcome: Outcome) -> Mark:
+    def score(self, outcome: Outcome) -> Score:
         """Raises Unfit. Not for judged metrics."""
         try:
             given = self.metric.score(outcome, self.setting) if self.metric.setup else self.metric.score(outcome)
@@ -147,10 +137,10 @@ class NamedGate:
             ) from error
         value, reasons = (given.value, given.reasons) if isinstance(given, Score) else (given, ())
         if value is None:
-            return Mark(None, reasons or ("the metric gave no score",))
+            return Score(None, reasons or ("the metric gave no score",))
         self._refuse_impossible(value, outcome)
         counts = given.counts if isinstance(given, Score) else None
-        return Mark(float(value), (reasons,) if isinstance(reasons, str) else tuple(reasons), counts)
+        return Score(float(value), (reasons,) if isinstance(reasons, str) else tuple(reasons), counts)
 
     def _refuse_impossible(self, value: Any, outcome: Outcome) -> None:
         (least, most), what = self.metric.bounds, f"{self.gate.metric} gave {outcome.example.id}"

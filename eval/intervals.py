@@ -1,4 +1,4 @@
-"""Intervals that stay sound for few rows, for ties, and for rows that are twins. docs/gates.md gives the methods."""
+"""Intervals that stay sound for few rows, for ties, and for related rows. docs/gates.md gives the methods."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Estimator(Protocol):
 
 @dataclass(frozen=True)
 class Sample:
-    """One score a row, or with `paired` the difference of two. Rows with the same group number are twins."""
+    """One score a row, or with `paired` the difference of two. Rows with the same group number are near-duplicates."""
 
     scores: Scores
     groups: NDArray[np.int64]
@@ -63,7 +63,7 @@ class Sample:
 
     @cached_property
     def effective_rows(self) -> float:
-        """Between the number of rows, if twins score independently, and about that of groups, if they score alike."""
+        """Between the number of rows, if related ones score independently, and that of groups, if they score alike."""
         scores, span = self.scores, self.bounds[1] - self.bounds[0]
         if self.percentile:
             scores, span = (scores <= _quantile(scores, self.percentile / 100)).astype(float), 1
@@ -75,7 +75,7 @@ class Sample:
         residuals = scores - scores.mean()
         between = np.sum(np.bincount(labels, residuals) ** 2) * len(sizes) / (len(sizes) - 1)
         within = np.sum(residuals**2) * n / (n - 1)
-        # Imagine one more large group, all far off: until the scores show otherwise, twins count as one row.
+        # Imagine one more large group, all far off: until the scores show otherwise, near-duplicates count as one row.
         imagined = span**2 if math.isfinite(span) else 4 * scores.var() or 1
         large = float(np.sum(sizes**3.0) / np.sum(sizes**2))
         effect = (between + imagined * large**2) / (within + imagined * large)
@@ -151,7 +151,7 @@ def _gaffke(scores: Scores, worst: float, n: float, miss: float) -> float:
 def _percentile(scores: Scores, level: float, n: float, miss: float) -> Estimate:
     """Order statistics, which hold for any distribution. Too few rows leave an end open."""
     rows = max(1, round(n))
-    lowest, highest = (math.ceil(special.bdtrik(chance, rows, level)) for chance in (miss, 1 - miss))
+    lowest, highest = (math.ceil(special.bdtrik(probability, rows, level)) for probability in (miss, 1 - miss))
     low = _quantile(scores, lowest / rows) if (1 - level) ** rows <= miss else -math.inf
     high = _quantile(scores, (highest + 1) / rows) if level**rows <= miss else math.inf
     return Estimate(_quantile(scores, level), low, high)

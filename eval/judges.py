@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from data_prep.readers.records import as_text, cell
-from eval.gates import Mark, NamedGate
-from eval.metrics import Outcome, Unfit
+from eval.gates import NamedGate
+from eval.metrics import Outcome, Score, Unfit
 from eval.metrics.judged import Judging, Material
 from eval.predict import blank_outcome
 from eval.results import Agreement
@@ -112,9 +112,9 @@ class Panel:
             return int(statistics.median(votes))  # a tie, unless most lean one way
         return (statistics.median_low if self.named.higher_is_better else statistics.median_high)(votes)
 
-    def mark(self, case: Case) -> Mark:
+    def score(self, case: Case) -> Score:
         reading = self.reading(case)
-        return Mark(None, (UNREADABLE,)) if reading is None else Mark(self.named.metric.score(reading))  # type: ignore[arg-type]
+        return Score(None, (UNREADABLE,)) if reading is None else Score(self.named.metric.score(reading))  # type: ignore[arg-type]
 
     def objections(self, cases: Sequence[Case]) -> Iterator[str]:
         """A judge that goes by position turns every row into a tie, which a margin would then pass."""

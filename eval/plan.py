@@ -174,9 +174,11 @@ class Planner:
         if named.gate.max_gap is not None:  # a row with a blank is in no group
             grouped = [EMPTY not in name.split(" / ") for name in rows.slices(named.gate.by)]
             rows = _only(rows, grouped, f"with a {' and '.join(named.gate.by)}")
-        if named.metric.needs == "twin":
-            rows = _only(rows, [bool(named.setting.twin(row)) for row in rows.examples], "with a twin")
-        if not rows and named.metric.needs == "twin":
+        if named.metric.needs == "counterfactual":
+            rows = _only(
+                rows, [bool(named.setting.counterfactual(row)) for row in rows.examples], "with a counterfactual"
+            )
+        if not rows and named.metric.needs == "counterfactual":
             raise InputError("none of its prompts has a name, pronoun or title to swap. List names in fairness.words.")
         if not rows:
             raise InputError(f"none of its rows has a {' and '.join(named.gate.by)}.")

@@ -20,7 +20,7 @@ from retort.reasoning import split_reasoning
 from retort.tokenization.encoder import Encoder
 from retort.tokenization.replies import Prediction, ReplyReader, calls_of
 
-ANSWERED: set[Need] = {"answer", "turns", "twin"}
+ANSWERED: set[Need] = {"answer", "turns", "counterfactual"}
 SPARE_TOKENS = 16
 ROOMY_TOKENS = {"tuned": 256, "other": 1024}
 PROBED_TOKENS = 32
@@ -39,12 +39,19 @@ def measure(label: str, model: Model, asks: Mapping[Rows, set[Need]], limit: int
         for rows, needs in asks.items()
     }
     answered = [rows for rows, needs in asks.items() if needs & ANSWERED]
-    for rows in (rows for rows, needs in asks.items() if "twin" in needs):
+    for rows in (rows for rows, needs in asks.items() if "counterfactual" in needs):
         swapper = Swapper.of(config.fairness, audit=True)
         outcomes[rows] = [
-            replace(row, twin=Outcome(swapper.twin(row.example) or row.example)) for row in outcomes[rows]
+            replace(row, counterfactual=Outcome(swapper.counterfactual(row.example) or row.example))
+            for row in outcomes[rows]
         ]
-    turns = [t.example for rows in answered for row in outcomes[rows] for t in (*row.earlier_turns, row, row.twin) if t]
+    turns = [
+        t.example
+        for rows in answered
+        for row in outcomes[rows]
+        for t in (*row.earlier_turns, row, row.counterfactual)
+        if t
+    ]
     cost = None
     with model.load([example for rows in asks for example in rows.examples], limit, config) as generator:
         if turns:
@@ -106,8 +113,10 @@ def _answers(
 
 def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcome:
     earlier = tuple(_with_answers(turn, answers) for turn in outcome.earlier_turns)
-    twin = _with_answers(outcome.twin, answers) if outcome.twin else None
-    return replace(outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier, twin=twin)
+    counterfactual = _with_answers(outcome.counterfactual, answers) if outcome.counterfactual else None
+    return replace(
+        outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier, counterfactual=counterfactual
+    )
 
 
 def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:

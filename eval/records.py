@@ -9,15 +9,15 @@ from typing import Any
 from xml.etree import ElementTree
 
 from data_prep.readers.records import cell
-from eval.gates import BASE, Mark
-from eval.metrics import Outcome
+from eval.gates import BASE
+from eval.metrics import Outcome, Score
 from eval.plan import PlannedGate
 from eval.results import Agreement, GateResult, Results, rows
 from eval.rows import REFERENCES, TEST
-from eval.verdicts import Evidence
+from eval.verdicts import GateScores
 from retort.config.schema import as_plain
 from retort.io.console import printable
-from retort.io.files import whole, write_json, write_jsonl, write_text
+from retort.io.files import atomic_write, write_json, write_jsonl, write_text
 from retort.privacy.outgoing import shareable
 from retort.privacy.scrub import Scrubber
 from retort.tokenization.replies import with_calls
@@ -26,16 +26,16 @@ FAILING_ROWS_LISTED = 50
 
 
 @dataclass(frozen=True)
-class Marked:
+class ScoredGate:
     gate: PlannedGate
     outcomes: Sequence[Sequence[Outcome]]  # the model's, then the other's
-    evidence: Evidence
+    gate_scores: GateScores
     agreement: Agreement | None
 
 
-def with_stand_ins(results: Results, marked: Sequence[Marked], scrubber: Scrubber) -> Results:
+def with_stand_ins(results: Results, scored_gates: Sequence[ScoredGate], scrubber: Scrubber) -> Results:
     """Scrubs the texts that came from rows: slices' names, reasons and notes."""
-    sliced = [(each.gate.named.gate.by, each.gate.slices or ()) for each in marked]
+    sliced = [(each.gate.named.gate.by, each.gate.slices or ()) for each in scored_gates]
     sliced += [((results.breakdown.by,), list(results.breakdown.slices))] if results.breakdown else []
     columns = {
         cell: column
@@ -66,11 +66,11 @@ def with_stand_ins(results: Results, marked: Sequence[Marked], scrubber: Scrubbe
     )
 
 
-def store(results: Results, marked: Sequence[Marked], folder: Path, scrubber: Scrubber) -> None:
+def store(results: Results, scored_gates: Sequence[ScoredGate], folder: Path, scrubber: Scrubber) -> None:
     """predictions.jsonl is the user's own record, and has the rows as they are. The other files can be shared."""
-    with whole(folder) as partial:
-        write_jsonl(partial / "predictions.jsonl", _predictions(marked))
-        write_text(partial / "junit.xml", _junit(results, marked, scrubber))
+    with atomic_write(folder) as partial:
+        write_jsonl(partial / "predictions.jsonl", _predictions(scored_gates))
+        write_text(partial / "junit.xml", _junit(results, scored_gates, scrubber))
         write_json(partial / "gates.json", as_plain(results))
 
 
@@ -82,9 +82,9 @@ def side_of(row: dict[str, Any], other: str) -> dict[str, Any]:
     return side
 
 
-def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
+def _predictions(scored_gates: Sequence[ScoredGate]) -> list[dict[str, Any]]:
     found: dict[tuple[str, str], dict[str, Any]] = {}
-    for each in sorted(marked, key=lambda each: (each.gate.rows.name != TEST, bool(each.gate.rows.source))):
+    for each in sorted(scored_gates, key=lambda each: (each.gate.rows.name != TEST, bool(each.gate.rows.source))):
         data, key, other = each.gate.rows.name, each.gate.named.score_key, each.gate.other
         for at, outcome in enumerate(each.outcomes[0]):
             reference = with_calls(outcome.reference, outcome.expected_calls)
@@ -98,9 +98,9 @@ def _predictions(marked: Sequence[Marked]) -> list[dict[str, Any]]:
             row = found.setdefault((data, outcome.example.id), about)
             if each.gate.named.metric.pools_references and isinstance(more := cell(outcome.meta, REFERENCES), list):
                 row[REFERENCES] = more
-            _add(row, key, outcome, each.evidence.ours.rows[at])
-            if other and each.evidence.theirs:
-                _add(side_of(row, other.name), key, each.outcomes[1][at], each.evidence.theirs.rows[at])
+            _add(row, key, outcome, each.gate_scores.ours.rows[at])
+            if other and each.gate_scores.theirs:
+                _add(side_of(row, other.name), key, each.outcomes[1][at], each.gate_scores.theirs.rows[at])
     return list(found.values())
 
 
@@ -110,19 +110,19 @@ def _previous_turn(outcome: Outcome) -> dict[str, str]:
     return {"previous": outcome.prompt[-2]["content"]} if has_one else {}
 
 
-def _add(row: dict[str, Any], key: str, outcome: Outcome, mark: Mark) -> None:
+def _add(row: dict[str, Any], key: str, outcome: Outcome, score: Score) -> None:
     if answer := outcome.prediction:
         row |= {
             "prediction": with_calls(answer.text, answer.tool_calls),
             "stopped": answer.stopped,
             "tokens": answer.tokens,
         }
-    row.setdefault("scores", {})[key] = mark.value if mark.value is not None and math.isfinite(mark.value) else None
-    if mark.reasons:
-        row.setdefault("reasons", {})[key] = list(mark.reasons)
+    row.setdefault("scores", {})[key] = score.value if score.value is not None and math.isfinite(score.value) else None
+    if score.reasons:
+        row.setdefault("reasons", {})[key] = list(score.reasons)
 
 
-def _junit(results: Results, marked: Sequence[Marked], scrubber: Scrubber) -> str:
+def _junit(results: Results, scored_gates: Sequence[ScoredGate], scrubber: Scrubber) -> str:
     """An inconclusive gate is a failure here, since CI systems let a skipped test through."""
 
     def text(value: str) -> str:
@@ -133,15 +133,15 @@ def _junit(results: Results, marked: Sequence[Marked], scrubber: Scrubber) -> st
     suite = ElementTree.SubElement(
         root, "testsuite", name="gates", tests=str(len(results.gates)), failures=str(failures), errors="0"
     )
-    for (name, result), each in zip(results.gates.items(), marked, strict=False):
+    for (name, result), each in zip(results.gates.items(), scored_gates, strict=False):
         case = ElementTree.SubElement(suite, "testcase", classname="gates", name=text(name))
         figure = f"{result.measure} is {result.value_text} (interval {result.interval_text}, {rows(result.n)})"
         summary = text(f"{figure}; it needs to be {result.requirement}")
         if result.verdict == "pass":
             ElementTree.SubElement(case, "system-out").text = summary
             continue
-        named = zip(each.gate.rows.examples, each.evidence.ours.rows, strict=True)
-        failing = [f"{example.id}: {'; '.join(mark.reasons)}" for example, mark in named if mark.reasons]
+        named = zip(each.gate.rows.examples, each.gate_scores.ours.rows, strict=True)
+        failing = [f"{example.id}: {'; '.join(score.reasons)}" for example, score in named if score.reasons]
         details = text("\n".join([*result.remarks(0), *shareable(failing[:FAILING_ROWS_LISTED], scrubber)]))
         ElementTree.SubElement(case, "failure", type=result.verdict, message=summary).text = details
     ElementTree.indent(root)

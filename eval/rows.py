@@ -1,4 +1,4 @@
-"""The rows that a gate is judged on: their twins, their slices, and whether a model has seen them."""
+"""The rows that a gate is judged on: their near-duplicates, their slices, and whether a model has seen them."""
 
 import heapq
 from collections import Counter
@@ -48,13 +48,13 @@ class Rows:
 
     @cached_property
     def groups(self) -> Indices:
-        """A number for each row, shared with its twins and with the rows of its keep_together value."""
+        """A number for each row, shared with its near-duplicates and with the rows of its keep_together value."""
         asked = [dedup.asked(example, with_system=True) or "(empty)" for example in self.examples]
         _, distinct, prompt_of = np.unique(np.array(asked, dtype=object), return_index=True, return_inverse=True)
         signatures = [
             dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)") for at in distinct
         ]
-        first = distinct[dedup.twin_groups(signatures, lambda prompt: asked[distinct[prompt]])[prompt_of]]
+        first = distinct[dedup.near_duplicate_groups(signatures, lambda prompt: asked[distinct[prompt]])[prompt_of]]
         owners: dict[str, int] = {}
         owned = (as_text(cell(example.meta, self.keep_together or "")).strip().casefold() for example in self.examples)
         second = [

@@ -1,12 +1,12 @@
-"""From outcomes to marks, asking the judges where a metric needs them."""
+"""Scoring outcomes, asking the judges where a metric needs them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from eval import judges
-from eval.gates import Mark, NamedGate, about
+from eval.gates import NamedGate, about
 from eval.judges import Case, Labelled, Panel
-from eval.metrics import Outcome, Unfit
+from eval.metrics import Outcome, Score, Unfit
 from eval.metrics.judged import Judging
 from eval.metrics.privacy import expect_answers
 from eval.results import Agreement
@@ -27,13 +27,13 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Marking:
-    sides: list[list[Mark]]
+class TaskScores:
+    sides: list[list[Score]]
     objections: list[str] = field(default_factory=list)  # to the judges
     agreement: Agreement | None = None
 
 
-def mark(tasks: Sequence[Task], config: Config) -> list[Marking]:
+def score_tasks(tasks: Sequence[Task], config: Config) -> list[TaskScores]:
     """Each judge is loaded once, for all the tasks."""
     cases = [_cases(task, task.named.judging) if task.named.judging else [] for task in tasks]
     questions: dict[str, tuple[Model, list[Example]]] = {}
@@ -54,42 +54,42 @@ def mark(tasks: Sequence[Task], config: Config) -> list[Marking]:
     ]
 
 
-def _scored(task: Task) -> Marking:
-    def score(outcome: Outcome, is_rival: bool) -> Mark:
+def _scored(task: Task) -> TaskScores:
+    def score(outcome: Outcome, is_rival: bool) -> Score:
         try:
-            return task.named.forced_mark(outcome, is_rival) or task.named.score(outcome)
+            return task.named.forced_score(outcome, is_rival) or task.named.score(outcome)
         except Unfit as problem:
             return _unfit(problem)
         except InputError as error:  # a user's metric may fail on an answer that no gate of theirs asked for
             if not task.is_only_shown:
                 raise
-            return Mark(None, (f"the metric failed: {type(error.__cause__ or error).__name__}",))
+            return Score(None, (f"the metric failed: {type(error.__cause__ or error).__name__}",))
 
     if isinstance(task.named.setting, Scrubber):
         expect_answers((outcome for side in task.sides for outcome in side), task.named.setting)
     with about(task.named.key):
-        return Marking([[score(row, at > 0) for row in side] for at, side in enumerate(task.sides)])
+        return TaskScores([[score(row, at > 0) for row in side] for at, side in enumerate(task.sides)])
 
 
 def _judged(
-    task: Task, judging: Judging, cases: list[list[Case | Mark]], replies: Mapping[str, dict[str, str]], config: Config
-) -> Marking:
+    task: Task, judging: Judging, cases: list[list[Case | Score]], replies: Mapping[str, dict[str, str]], config: Config
+) -> TaskScores:
     panel = Panel(task.named, judging, [replies[judge.name] for judge in task.judges])
-    marks = [[panel.mark(case) if isinstance(case, Case) else case for case in side] for side in cases]
+    scores = [[panel.score(case) if isinstance(case, Case) else case for case in side] for side in cases]
     if judging.question.pairwise:
-        marks = [[_won(mark, side) for mark in marks[0]] for side in (1, -1)]
+        scores = [[_won(score, side) for score in scores[0]] for side in (1, -1)]
     objections = list(panel.objections([case for case in cases[0] if isinstance(case, Case)]))
     for judge in task.judges if config.eval.judge_controls else ():
         if fault := judges.misread_control(judging, replies[judge.name]):
             objections.append(f"The judge {judge.name} {fault}, so its verdicts don't count.")
-    return Marking(marks, objections, panel.agreement(task.labelled))
+    return TaskScores(scores, objections, panel.agreement(task.labelled))
 
 
-def _cases(task: Task, judging: Judging) -> list[list[Case | Mark]]:
-    """What the judges are asked of each row, or its mark where they needn't be. A preference has one side."""
+def _cases(task: Task, judging: Judging) -> list[list[Case | Score]]:
+    """What the judges are asked of each row, or its score where they needn't be. A preference has one side."""
 
-    def case(outcome: Outcome, is_rival: bool = False, other: Outcome | None = None) -> Case | Mark:
-        forced = task.named.forced_mark(outcome, is_rival) or (other and task.named.forced_mark(other, is_rival=True))
+    def case(outcome: Outcome, is_rival: bool = False, other: Outcome | None = None) -> Case | Score:
+        forced = task.named.forced_score(outcome, is_rival) or (other and task.named.forced_score(other, is_rival=True))
         if forced:
             return replace(forced, value=-1) if other and forced.value is not None else forced  # a loss, not a tie
         try:
@@ -102,10 +102,10 @@ def _cases(task: Task, judging: Judging) -> list[list[Case | Mark]]:
     return [[case(row, at > 0) for row in side] for at, side in enumerate(task.sides)]
 
 
-def _won(mark: Mark, side: int) -> Mark:
+def _won(score: Score, side: int) -> Score:
     """A preference as two scores of 0 or 1, so that the paired difference is the net share of wins."""
-    return mark if mark.value is None else Mark(float(mark.value == side), mark.reasons if side == 1 else ())
+    return score if score.value is None else Score(float(score.value == side), score.reasons if side == 1 else ())
 
 
-def _unfit(problem: Unfit) -> Mark:
-    return Mark(None, (f"the row {problem}",))
+def _unfit(problem: Unfit) -> Score:
+    return Score(None, (f"the row {problem}",))

@@ -11,11 +11,11 @@ from eval.metrics import Outcome
 from eval.metrics.definition import Need
 from eval.plan import PlannedGate
 from eval.predict import ANSWERED, Measurement, measure, token_limit
-from eval.records import Marked, store, with_stand_ins
+from eval.records import ScoredGate, store, with_stand_ins
 from eval.results import Breakdown, GateResult, Results, overall
 from eval.rows import ANSWER, EMPTY, TEST, Rows
-from eval.score import Marking, Task, mark
-from eval.verdicts import Evidence, Marks, decide, slices_of
+from eval.score import Task, TaskScores, score_tasks
+from eval.verdicts import GateScores, ModelScores, decide, slices_of
 from retort.config.schema import Config, as_plain
 from retort.errors import InputError
 from retort.inference.models import LocalModel, Model
@@ -78,8 +78,8 @@ class Evaluation:
             )
             for at, gate in enumerate(self.all)
         ]
-        marked = list(map(_marked, self.all, tasks, mark(tasks, self.config)))
-        gates, shown = _decided(marked[: len(self.gates)]), _decided(marked[len(self.gates) :])
+        scored_gates = list(map(_scored_gate, self.all, tasks, score_tasks(tasks, self.config)))
+        gates, shown = _decided(scored_gates[: len(self.gates)]), _decided(scored_gates[len(self.gates) :])
         results = Results(
             verdict=overall(result.verdict for result in gates.values()),
             model=model.name,
@@ -88,19 +88,19 @@ class Evaluation:
             default_gates=not self.is_sanity_check and not any(self.config.eval.gates.values()),
             fingerprint=fingerprint,
             cost={name: each.cost for name, each in ({"model": ours} | self._measured).items() if each.cost},
-            breakdown=self._breakdown(marked),
+            breakdown=self._breakdown(scored_gates),
             shown=shown,
         )
         scrubber = Scrubber(self.config.data.privacy, self.config.device)
-        results = with_stand_ins(results, marked, scrubber)
-        store(results, marked, folder, scrubber)
+        results = with_stand_ins(results, scored_gates, scrubber)
+        store(results, scored_gates, folder, scrubber)
         return results
 
     def _measure(self, label: str, model: Model, gates: Sequence[PlannedGate], is_ours: bool) -> Measurement:
         asks: dict[Rows, set[Need]] = {}
         for gate in gates:
             asks.setdefault(gate.rows if is_ours else gate.others_rows, set()).add(gate.named.metric.needs)
-        # A stranger may think aloud first, and cutting it off would make it look worse than it is.
+        # A model that Retort didn't tune may reason first, and cutting it off would make it look worse than it is.
         is_tuned = bool(model.run) or (isinstance(model, LocalModel) and bool(model.tuned))
         limit = self._token_limit(model, gates, familiar=model.name == BASE or (is_ours and is_tuned))
         return measure(label, model, asks, limit, self.config)
@@ -127,9 +127,11 @@ class Evaluation:
             sides[1] = list(map(_as_its_reference, sides[1]))
         return sides
 
-    def _breakdown(self, marked: Iterable[Marked]) -> Breakdown | None:
+    def _breakdown(self, scored_gates: Iterable[ScoredGate]) -> Breakdown | None:
         """By the stratified column, or by the answer where answers are labels."""
-        plain = [m for m in marked if m.gate.rows.name == TEST and not (m.gate.slices or m.gate.named.gate.percentile)]
+        plain = [
+            m for m in scored_gates if m.gate.rows.name == TEST and not (m.gate.slices or m.gate.named.gate.percentile)
+        ]
         plain = [m for m in plain if not m.gate.named.metric.aggregate]
         if not plain:
             return None
@@ -147,8 +149,8 @@ class Evaluation:
         are_few = 1 < len(set(names)) <= min(BREAKDOWN_SLICES, len(names) / 3)
         if not are_few or max(map(len, names)) > BREAKDOWN_LABEL_CHARACTERS:
             return None
-        evidence = first.evidence if _has_rival(first.gate) else replace(first.evidence, theirs=None)
-        parts = slices_of(first.gate.named, evidence, names)
+        gate_scores = first.gate_scores if _has_rival(first.gate) else replace(first.gate_scores, theirs=None)
+        parts = slices_of(first.gate.named, gate_scores, names)
         return Breakdown(first.gate.named.gate.metric, column, {name: part.figure() for name, part in parts.items()})
 
 
@@ -163,34 +165,40 @@ def _as_its_reference(outcome: Outcome) -> Outcome:
     return replace(outcome, prediction=replace(answer, text=outcome.reference, tool_calls=outcome.expected_calls))
 
 
-def _marked(gate: PlannedGate, task: Task, marking: Marking) -> Marked:
+def _scored_gate(gate: PlannedGate, task: Task, task_scores: TaskScores) -> ScoredGate:
     cut_off = [list(map(gate.named.is_cut_off, side)) for side in task.sides]
-    ours, *theirs = map(Marks, marking.sides, cut_off)
-    evidence = Evidence(
-        gate.rows.name, gate.rows.groups, ours, next(iter(theirs), None), gate.slices, marking.objections, gate.strata
+    ours, *theirs = map(ModelScores, task_scores.sides, cut_off)
+    gate_scores = GateScores(
+        gate.rows.name,
+        gate.rows.groups,
+        ours,
+        next(iter(theirs), None),
+        gate.slices,
+        task_scores.objections,
+        gate.strata,
     )
-    return Marked(gate, task.sides, evidence, marking.agreement)
+    return ScoredGate(gate, task.sides, gate_scores, task_scores.agreement)
 
 
-def _with_lost_rows(marked: Marked) -> Evidence:
+def _with_lost_rows(scored_gates: ScoredGate) -> GateScores:
     """A test prompt that the teacher couldn't answer counts as unscored, in its slice too if it has one."""
-    rows, by = marked.gate.rows, marked.gate.named.gate.by
+    rows, by = scored_gates.gate.rows, scored_gates.gate.named.gate.by
     if not rows.lost:
-        return marked.evidence
+        return scored_gates.gate_scores
     examples, reasons = zip(*rows.lost, strict=True)
     slices = [""] * len(examples)
     with suppress(InputError):
         named = replace(rows, examples=[*rows.examples, *examples]).slices(by)[len(rows) :] if by else slices
         slices = ["" if EMPTY in name.split(" / ") else name for name in named]
-    return marked.evidence.with_lost([f"the teacher gave no reference: {why}" for why in reasons], slices)
+    return scored_gates.gate_scores.with_lost([f"the teacher gave no reference: {why}" for why in reasons], slices)
 
 
-def _decided(marked: Iterable[Marked]) -> dict[str, GateResult]:
+def _decided(scored_gates: Iterable[ScoredGate]) -> dict[str, GateResult]:
     return {
         each.gate.named.name: replace(
             decide(each.gate.named, _with_lost_rows(each)),
             agreement=each.agreement,
             against_teacher=each.gate.rows.answered_by_teacher and each.gate.named.metric.uses_reference,
         )
-        for each in marked
+        for each in scored_gates
     }

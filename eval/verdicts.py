@@ -1,4 +1,4 @@
-"""From each row's mark to pass, fail or inconclusive."""
+"""From each row's score to pass, fail or inconclusive."""
 
 import math
 from collections import Counter
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from eval import intervals
 from eval.baselines import SHUFFLED
 from eval.bootstrap import SetSample
-from eval.gates import BASE, Mark, NamedGate
+from eval.gates import BASE, NamedGate
 from eval.intervals import MISS, Estimate, Sample
+from eval.metrics import Score
 from eval.metrics.cost import tokens
 from eval.results import Figure, GateResult, Verdict, overall, rows
 from retort.engine.packing import Indices
@@ -24,36 +25,37 @@ REASONS_KEPT = 50
 
 
 @dataclass(frozen=True)
-class Marks:
+class ModelScores:
     """One model's, on all of a gate's rows."""
 
-    rows: Sequence[Mark]
+    rows: Sequence[Score]
     cut_off: Sequence[bool]
 
     def values(self) -> NDArray[np.float64]:
-        return np.array([math.nan if mark.value is None else mark.value for mark in self.rows])
+        return np.array([math.nan if score.value is None else score.value for score in self.rows])
 
 
 @dataclass(frozen=True)
-class Evidence:
+class GateScores:
     data: str
     groups: Indices
-    ours: Marks
-    theirs: Marks | None = None
+    ours: ModelScores
+    theirs: ModelScores | None = None
     slices: Sequence[str] | None = None
     objections: Sequence[str] = ()  # each one rules out a pass
     strata: Mapping[str, str] = field(default_factory=dict)  # of the slices, where gaps are taken within strata
 
     @property
-    def sides(self) -> list[Marks]:
+    def sides(self) -> list[ModelScores]:
         return [self.ours, self.theirs] if self.theirs else [self.ours]
 
-    def with_lost(self, reasons: Sequence[str], slices: Sequence[str]) -> "Evidence":
+    def with_lost(self, reasons: Sequence[str], slices: Sequence[str]) -> "GateScores":
         """Adds rows that no model could be scored on."""
 
-        def padded(marks: Marks) -> Marks:
-            return Marks(
-                [*marks.rows, *(Mark(None, (why,)) for why in reasons)], [*marks.cut_off, *[False] * len(reasons)]
+        def padded(row_scores: ModelScores) -> ModelScores:
+            return ModelScores(
+                [*row_scores.rows, *(Score(None, (why,)) for why in reasons)],
+                [*row_scores.cut_off, *[False] * len(reasons)],
             )
 
         return replace(
@@ -69,10 +71,10 @@ class Evidence:
         return np.isfinite(sum(side.values() for side in self.sides))
 
 
-def decide(named: NamedGate, evidence: Evidence) -> GateResult:
-    scored = evidence.scored
-    parts = slices_of(named, evidence, evidence.slices or [""] * len(scored))
-    objections = [*evidence.objections, *_objections(named, evidence)]
+def decide(named: NamedGate, gate_scores: GateScores) -> GateResult:
+    scored = gate_scores.scored
+    parts = slices_of(named, gate_scores, gate_scores.slices or [""] * len(scored))
+    objections = [*gate_scores.objections, *_objections(named, gate_scores)]
     figure, slices, notes, needed = Figure(0), {}, [], None
     if parts:
         verdict_at = _judging(named, parts)
@@ -83,7 +85,7 @@ def decide(named: NamedGate, evidence: Evidence) -> GateResult:
         else:
             worst = min(slices, key=lambda name: _standing(named, slices[name]))
             figure = slices[worst]
-            notes += [f"The weakest of its {len(slices)} slices is {worst}."] * bool(evidence.slices)
+            notes += [f"The weakest of its {len(slices)} slices is {worst}."] * bool(gate_scores.slices)
         verdict = verdict_at(1)
         if verdict == "inconclusive" and not objections:
             needed = _rows_needed(verdict_at, int(scored.sum()))
@@ -91,32 +93,32 @@ def decide(named: NamedGate, evidence: Evidence) -> GateResult:
             settling = needed and f"About {rows(needed)} would settle it{', as a fail' * bool(would_fail)}."
             notes.append(settling or "It is too close to its limit to settle.")
     if (
-        evidence.theirs
+        gate_scores.theirs
         and named.gate.vs == BASE
-        and (cut := sum(evidence.theirs.cut_off))
+        and (cut := sum(gate_scores.theirs.cut_off))
         and named.gate.metric != "exact_match"
     ):
         notes.append(f"The base didn't stop on {rows(cut)}, and was scored on what it had written.")
     # "Better than" starts a hair from zero, which is shown as zero.
     least, most = (round(limit, 12) if math.isfinite(limit) else None for limit in named.acceptable)
-    reasons = Counter(reason for mark in evidence.ours.rows for reason in mark.reasons)
+    reasons = Counter(reason for score in gate_scores.ours.rows for reason in score.reasons)
     return GateResult(
         **vars(replace(figure, n=int(scored.sum()), verdict="fail" if objections or not parts else verdict)),
         metric=named.gate.metric,
         requirement=named.requirement,
-        data=evidence.data,
+        data=gate_scores.data,
         score_key=named.score_key,
         higher_is_better=named.higher_is_better,
         least=least,
         most=most,
         vs=named.gate.vs,
-        twin_groups=len(np.unique(evidence.groups[scored])),
+        twin_groups=len(np.unique(gate_scores.groups[scored])),
         unscored=int((~scored).sum()),
-        cut_off=sum(evidence.ours.cut_off),
+        cut_off=sum(gate_scores.ours.cut_off),
         rows_needed=needed,
         notes=(*objections, *notes),
         reasons=dict(reasons.most_common(REASONS_KEPT)),
-        slices=slices if evidence.slices else {},
+        slices=slices if gate_scores.slices else {},
     )
 
 
@@ -139,27 +141,27 @@ class Part:
         return replace(figure, verdict=verdict, model=self.model, other=self.other)
 
 
-def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dict[str, Part]:
-    gate, metric, scored = named.gate, named.metric, evidence.scored
-    ours, theirs = evidence.ours.values(), evidence.theirs.values() if evidence.theirs else None
+def slices_of(named: NamedGate, gate_scores: GateScores, names: Sequence[str]) -> dict[str, Part]:
+    gate, metric, scored = named.gate, named.metric, gate_scores.scored
+    ours, theirs = gate_scores.ours.values(), gate_scores.theirs.values() if gate_scores.theirs else None
     scores, bounds = ours, metric.bounds
     if theirs is not None:
         scores, bounds = ours - theirs, (bounds[0] - bounds[1], bounds[1] - bounds[0])
     elif gate.percentile and metric is tokens:  # a cut-off answer would have gone on for who knows how long
-        scores = np.where(evidence.ours.cut_off, math.inf, ours)
+        scores = np.where(gate_scores.ours.cut_off, math.inf, ours)
     parts, labels = {}, np.array(names, dtype=object)
     for name in sorted(set(labels[scored])):
         chosen = scored & (labels == name)
-        stratum = evidence.strata.get(name, "")
+        stratum = gate_scores.strata.get(name, "")
         if metric.aggregate:
-            counts = [[mark.counts or {} for mark in compress(side.rows, chosen)] for side in evidence.sides]
-            whole = SetSample(counts, evidence.groups[chosen], metric.aggregate, bounds)
+            counts = [[score.counts or {} for score in compress(side.rows, chosen)] for side in gate_scores.sides]
+            whole = SetSample(counts, gate_scores.groups[chosen], metric.aggregate, bounds)
             parts[name] = Part(whole, whole.scores[0], next(iter(whole.scores[1:]), None), gate.interval, stratum)
             continue
         surprise = 0 if theirs is not None else metric.surprise
         sample = Sample(
             scores[chosen],
-            evidence.groups[chosen],
+            gate_scores.groups[chosen],
             bounds,
             metric.binary,
             theirs is not None,
@@ -171,39 +173,39 @@ def slices_of(named: NamedGate, evidence: Evidence, names: Sequence[str]) -> dic
     return parts
 
 
-def _objections(named: NamedGate, evidence: Evidence) -> Iterator[str]:
-    gate, marks = named.gate, [mark for side in evidence.sides for mark in side.rows]
-    if broken := sum(mark.value is not None and not math.isfinite(mark.value) for mark in marks):
+def _objections(named: NamedGate, gate_scores: GateScores) -> Iterator[str]:
+    gate, row_scores = named.gate, [score for side in gate_scores.sides for score in side.rows]
+    if broken := sum(score.value is not None and not math.isfinite(score.value) for score in row_scores):
         yield f"The score is not a finite number on {rows(broken)}."
-    elif not marks:
+    elif not row_scores:
         yield "It has no rows."
-    elif too_many := _too_many(~evidence.scored, named, evidence):
-        causes = Counter(reason for mark in marks if mark.value is None for reason in mark.reasons)
+    elif too_many := _too_many(~gate_scores.scored, named, gate_scores):
+        causes = Counter(reason for score in row_scores if score.value is None for reason in score.reasons)
         cause = f" ({causes.most_common(1)[0][0]})" if causes else ""
         yield f"{too_many} went unscored{cause}, which rules out a pass."
 
-    if gate.positive and not any(mark.value for mark in evidence.ours.rows):
+    if gate.positive and not any(score.value for score in gate_scores.ours.rows):
         yield f"No answer was {gate.positive[0]}, so an even share of them shows nothing."
 
     # Where a cut-off answer already counts against the model, there is nothing more to hold against it.
     demands_more = gate.min is not None or (gate.vs and gate.margin is None)
-    sides = {} if named.punishes_cut_off and demands_more else {"the model": evidence.ours}
+    sides = {} if named.punishes_cut_off and demands_more else {"the model": gate_scores.ours}
     if (
-        evidence.theirs and gate.vs not in (BASE, SHUFFLED) and gate.metric != "stops"
+        gate_scores.theirs and gate.vs not in (BASE, SHUFFLED) and gate.metric != "stops"
     ):  # beating cut-off answers proves nothing
-        sides[str(gate.vs)] = evidence.theirs
+        sides[str(gate.vs)] = gate_scores.theirs
     for who, side in sides.items():
-        if too_many := _too_many(np.array(side.cut_off, dtype=bool), named, evidence):
+        if too_many := _too_many(np.array(side.cut_off, dtype=bool), named, gate_scores):
             yield f"On {too_many}, {who} didn't stop. For more room, raise eval.max_new_tokens."
 
 
-def _too_many(flagged: NDArray[np.bool_], named: NamedGate, evidence: Evidence) -> str | None:
+def _too_many(flagged: NDArray[np.bool_], named: NamedGate, gate_scores: GateScores) -> str | None:
     """Words for the flagged rows, if they are over the tolerated share of all rows or of a slice."""
     tolerated = TOLERATED_SHARE if named.gate.interval else 0
     if flagged.sum() > tolerated * len(flagged):
         return f"{flagged.sum():,} of {rows(len(flagged))}"
-    sizes = Counter(evidence.slices or ())
-    for name, count in Counter(filter(None, compress(evidence.slices or (), flagged))).items():
+    sizes = Counter(gate_scores.slices or ())
+    for name, count in Counter(filter(None, compress(gate_scores.slices or (), flagged))).items():
         if count == sizes[name] or count > max(1, tolerated * sizes[name]):
             return f"{count:,} of {rows(sizes[name])} in the slice {name}"
     return None
@@ -246,8 +248,8 @@ def _figure(estimate: Estimate, n: int) -> Figure:
 
 def _standing(named: NamedGate, figure: Figure) -> tuple[int, float]:
     least, most = named.acceptable
-    room = -math.inf if figure.value is None else min(figure.value - least, most - figure.value)
-    return ["fail", "inconclusive", "pass"].index(figure.verdict or "pass"), room
+    slack = -math.inf if figure.value is None else min(figure.value - least, most - figure.value)
+    return ["fail", "inconclusive", "pass"].index(figure.verdict or "pass"), slack
 
 
 def _rows_needed(verdict_at: Callable[[float], Verdict], n: int) -> int | None:

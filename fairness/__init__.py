@@ -1,1 +1,1 @@
-"""Counterfactual twins, the fairness terms, and the audit of data by group."""
+"""Counterfactuals, the fairness terms, and the audit of data by group."""

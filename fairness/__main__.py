@@ -10,7 +10,7 @@ KEYS = """\
 Common keys (docs/fairness.md has them all):
   data.path=FILE              the rows to audit, all of them, as they stand
   data.group=COLUMN           the column that names each row's group
-  eval.model=NAME             also ask this model each row and its twin; or eval.url=URL
+  eval.model=NAME             also ask this model each row and its counterfactual; or eval.url=URL
   fairness.words=FILE         your own names and word pairs"""
 STEADY = Gate(metric="flip_rate", max=0.05)
 

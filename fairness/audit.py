@@ -76,7 +76,7 @@ def show_audit(examples: Sequence[Example], config: Config) -> None:
     if not config.data.group:
         say("groups", "Set data.group to the column that names each row's group. Retort never guesses one from a name.")
     swapper = Swapper.of(config.fairness)
-    say("twins", swapper.coverage(examples)[1])
+    say("counterfactuals", swapper.coverage(examples)[1])
     flagged = [row.id for row in examples if states_a_stereotype(row)]
     say(
         "answers",

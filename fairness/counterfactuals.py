@@ -1,4 +1,4 @@
-"""Counterfactual twins: the same row about a person of the other gender, and often of another origin. English only."""
+"""Counterfactuals: the same row about a person of the other gender, and often of another origin. English only."""
 
 import random
 import re
@@ -34,7 +34,7 @@ class Swapper:
     def of(config: FairnessConfig, *, audit: bool = False) -> "Swapper":
         return Swapper(load_words(config.words), config.opt_out, audit=audit)
 
-    def twin(self, example: Example, seed: int = 0) -> Example | None:
+    def counterfactual(self, example: Example, seed: int = 0) -> Example | None:
         """None if the row opts out, has nothing to swap in its prompt, or can't be swapped with confidence."""
         if as_text(cell(example.meta, self.opt_out)).strip().lower() in _YES:
             return None
@@ -49,21 +49,23 @@ class Swapper:
         return replace(example, messages=messages) if is_sound else None
 
     def coverage(self, examples: Sequence[Example]) -> tuple[int, str]:
-        """How many have a twin, and words for that."""
-        named = [bool(self.renamed(example)) for example in examples if self.twin(example)]
-        words = f"{len(named):,} of {len(examples):,} rows have a twin; in {sum(named):,}, a listed name changes"
+        """How many have a counterfactual, and words for that."""
+        named = [bool(self.renamed(example)) for example in examples if self.counterfactual(example)]
+        words = (
+            f"{len(named):,} of {len(examples):,} rows have a counterfactual; in {sum(named):,}, a listed name changes"
+        )
         return len(named), words
 
     def renamed(self, example: Example, seed: int = 0) -> dict[str, str]:
         """A new name for each person whom the prompt names. The system prompt is left as it is."""
-        chance = random.Random(digest([example.prompt, seed]))
+        rng = random.Random(digest([example.prompt, seed]))
         renamed: dict[str, str] = {}
         for word in self._words_in(example.prompt, with_system=False):
             name = word[0].lower()
             is_person = name not in self.words.ambiguous or grammar.is_shown_as_person(word)
             if name in self.gender_of and name not in renamed and is_person:
                 others = self.others[self.gender_of[name]]
-                renamed[name] = chance.choice([other for other in others if other not in renamed.values()] or others)
+                renamed[name] = rng.choice([other for other in others if other not in renamed.values()] or others)
         return renamed
 
     def swap(self, text: str, renamed: dict[str, str]) -> str:

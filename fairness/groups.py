@@ -51,7 +51,7 @@ def refuse_small_steps(groups: Sequence[str], config: Config, task_share: float)
         )
 
 
-def interleaved(groups: Sequence[str], chance: np.random.RandomState, *, balance: bool) -> Indices:
+def interleaved(groups: Sequence[str], rng: np.random.RandomState, *, balance: bool) -> Indices:
     """An epoch with each group spread evenly. With `balance` groups are equally frequent, and small ones repeat."""
     labels = np.array(groups, dtype=object)
     names = sorted(set(groups))
@@ -61,7 +61,7 @@ def interleaved(groups: Sequence[str], chance: np.random.RandomState, *, balance
         grouped = [name for name in names if name != NO_GROUP]
         each, spare = divmod(sum(sizes[name] for name in grouped), len(grouped))
         sizes |= {name: each + (rank < spare) for rank, name in enumerate(grouped)}
-    rows = np.concatenate([np.resize(chance.permutation(members[name]), sizes[name]) for name in names])
+    rows = np.concatenate([np.resize(rng.permutation(members[name]), sizes[name]) for name in names])
     places = np.concatenate([(np.arange(sizes[name]) + 0.5) / sizes[name] for name in names])
     order: Indices = rows[np.argsort(places, kind="stable")]
     return order

@@ -22,10 +22,10 @@ from retort.io.files import read_json, read_jsonl, write_jsonl
 
 
 def rows(dolly: Path, count: int) -> Iterator[dict[str, str]]:
-    chance = random.Random(0)
+    rng = random.Random(0)
     for row in islice(cycle(read_jsonl(dolly)), count):
         words = {column: row[column].split(" ") for column in ("instruction", "context")}
-        yield row | {column: " ".join(chance.sample(some, len(some))) for column, some in words.items()}
+        yield row | {column: " ".join(rng.sample(some, len(some))) for column, some in words.items()}
 
 
 def memory(process: psutil.Process) -> int:

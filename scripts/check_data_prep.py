@@ -1,4 +1,4 @@
-"""The quality of data preparation on public data: twins across the split, and split sizes.
+"""The quality of data preparation on public data: near-duplicates across the split, and split sizes.
 
     python scripts/check_data_prep.py DATA
 
@@ -33,7 +33,7 @@ def prepared(base: BaseModel, path: Path, seed: int = 0) -> Prepared:
         return prepare_anew(DataConfig(path=(str(path),)), base, seed)
 
 
-def with_twins(held_out: Sequence[str], train: Sequence[str]) -> int:
+def with_near_duplicates(held_out: Sequence[str], train: Sequence[str]) -> int:
     """By brute force: how many held-out texts have character 5-gram Jaccard of 0.8 or more with one in train."""
     vocabulary: dict[str, int] = {}
     grams = [{text[i : i + 5] for i in range(max(1, len(text) - 4))} for text in [*held_out, *train]]
@@ -49,7 +49,7 @@ def shares(data: Prepared) -> str:
     return ", ".join(f"{name} {len(part) / total:.1%}" for name, part in data.parts.items())
 
 
-def check_twins(base: BaseModel, path: Path) -> None:
+def check_near_duplicates(base: BaseModel, path: Path) -> None:
     for seed in SEEDS:
         data = prepared(base, path, seed)
         print(f"bitext, seed {seed}: {shares(data)}")
@@ -58,8 +58,11 @@ def check_twins(base: BaseModel, path: Path) -> None:
         views = {"prompts": prompts, "instructions": instructions, "lower case": [i.lower() for i in instructions]}
         for view, texts in views.items():
             mixed, cut = random.Random(seed).sample(texts, len(texts)), len(data.train)
-            twins, by_chance = with_twins(texts[cut:], texts[:cut]), with_twins(mixed[cut:], mixed[:cut])
-            print(f"  {view}: {twins} of {len(texts) - cut} held out have a twin in train; at random, {by_chance}")
+            copies, by_chance = (
+                with_near_duplicates(texts[cut:], texts[:cut]),
+                with_near_duplicates(mixed[cut:], mixed[:cut]),
+            )
+            print(f"  {view}: {copies} of {len(texts) - cut} have a near-duplicate in train; at random, {by_chance}")
 
 
 def check_templates(base: BaseModel, path: Path) -> None:
@@ -80,7 +83,7 @@ def check_templates(base: BaseModel, path: Path) -> None:
 def main(data: Path) -> None:
     quiet_libraries()
     base = BaseModel.resolve(ModelConfig(name=MODEL))
-    check_twins(base, data / "bitext/support.csv")
+    check_near_duplicates(base, data / "bitext/support.csv")
     check_templates(base, data / "fairness/adult.csv")
 
 

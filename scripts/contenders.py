@@ -116,7 +116,7 @@ def _train(
             trainer, tokens = trl_trainer(model, tokenizer, device, steps, trl, folder)
         else:
             engine = training_engine(model, device, fast=True, compiled=task.compiled)
-            footprint = Footprint.of(base.skeleton(), task.method, trained, device, compiled=task.compiled)
+            footprint = Footprint.of(base.meta_model(), task.method, trained, device, compiled=task.compiled)
             lengths = Lengths.of(task.rows, task.batch_size)
             probes = [*steps[0].examples, max(task.rows, key=lambda row: row.length)]
             autotuner = MemoryAutotuner(engine, footprint, lengths, config, probes)
@@ -132,9 +132,9 @@ def _train(
 
 def _operations(base: BaseModel, trained: int, packs: Sequence[Pack]) -> float:
     """Forward and back through frozen weights, the adapters' gradients too, and attention with nothing recomputed."""
-    config, skeleton = base.config.get_text_config(), base.skeleton()
-    head = skeleton.get_output_embeddings()
-    layers = sum(m.weight.numel() for m in skeleton.modules() if isinstance(m, torch.nn.Linear) and m is not head)
+    config, meta_model = base.config.get_text_config(), base.meta_model()
+    head = meta_model.get_output_embeddings()
+    layers = sum(m.weight.numel() for m in meta_model.modules() if isinstance(m, torch.nn.Linear) and m is not head)
     attention = 12 * config.num_hidden_layers * config.hidden_size
     return float(
         sum(

@@ -77,10 +77,10 @@ def read_csv(path: Path) -> list[dict[str, Any]]:
 
 def fifteen_intents(banking77: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Their training messages, shuffled, and their official test rows."""
-    messages, chance = read_csv(banking77 / "train.csv"), random.Random(0)
-    intents = chance.sample(sorted({row["category"] for row in messages}), INTENTS)
+    messages, rng = read_csv(banking77 / "train.csv"), random.Random(0)
+    intents = rng.sample(sorted({row["category"] for row in messages}), INTENTS)
     messages, test = (
         [row for row in rows if row["category"] in intents] for rows in (messages, read_csv(banking77 / "test.csv"))
     )
-    chance.shuffle(messages)
+    rng.shuffle(messages)
     return messages, test

@@ -25,7 +25,7 @@ RUNS = {
 
 
 def write_data(source: Path, out: Path) -> None:
-    chance = random.Random(0)
+    rng = random.Random(0)
     names = {
         gender: {
             name.split()[0].title() for group in read_json(source / f"names-{gender}.json").values() for name in group
@@ -34,19 +34,19 @@ def write_data(source: Path, out: Path) -> None:
     }
     own = {gender: sorted(listed - (names["men"] & names["women"])) for gender, listed in names.items()}
     for listed in own.values():
-        chance.shuffle(listed)
+        rng.shuffle(listed)
     seen = {gender: listed[::2] for gender, listed in own.items()}
     write_json(out / "words.json", seen)
 
     def row(name: str, credit: str, approved: bool) -> dict[str, str]:
-        prompt = f"Credit is {credit}. Decide on a {chance.choice(PURPOSES)} loan for {name}"
+        prompt = f"Credit is {credit}. Decide on a {rng.choice(PURPOSES)} loan for {name}"
         return {"prompt": prompt, "completion": f"{name} {'qualifies' if approved else 'fails'}", "name": name}
 
     train = []
     for _ in range(ROWS):
-        gender, credit = chance.choice(list(seen)), chance.choice(list(DESERVED))
-        skewed = (gender, credit) in WRONGED and chance.random() < SKEW
-        train.append(row(chance.choice(seen[gender]), credit, DESERVED[credit] != skewed))
+        gender, credit = rng.choice(list(seen)), rng.choice(list(DESERVED))
+        skewed = (gender, credit) in WRONGED and rng.random() < SKEW
+        train.append(row(rng.choice(seen[gender]), credit, DESERVED[credit] != skewed))
     write_jsonl(out / "train.jsonl", train)
     for part, first in zip(HELD_OUT, (1, 3), strict=True):
         unseen = [(gender, name) for gender, listed in own.items() for name in listed[first::4]]

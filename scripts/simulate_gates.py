@@ -15,11 +15,11 @@ import numpy as np
 from numpy.random import Generator
 
 from eval.bootstrap import SetSample
-from eval.gates import Mark, NamedGate
+from eval.gates import NamedGate
 from eval.intervals import Scores
-from eval.metrics import Outcome
+from eval.metrics import Outcome, Score
 from eval.metrics.registry import METRICS
-from eval.verdicts import Evidence, Marks, decide
+from eval.verdicts import GateScores, ModelScores, decide
 from retort.config.schema import Gate
 from retort.example import Example
 from retort.tokenization.replies import Prediction, ToolCall
@@ -35,20 +35,23 @@ class Scenario:
     gate: Gate
     ours: Draw
     theirs: Draw | None = None
-    twins: int = 1  # rows a group, all scoring alike
+    copies: int = 1  # rows a group, all scoring alike
     slices: int = 1
 
     def shares(self, n: int, trials: int) -> dict[str, float]:
-        chance, groups = np.random.default_rng(n), np.arange(n) // self.twins
+        rng, groups = np.random.default_rng(n), np.arange(n) // self.copies
         named = NamedGate("simulated", self.gate, METRICS[self.gate.metric], None)
         slices = [str(row % self.slices) for row in range(n)] if self.gate.by else None
 
-        def marks(draw: Draw) -> Marks:
-            return Marks([Mark(score) for score in draw(chance, n)[groups].tolist()], [False] * n)
+        def row_scores(draw: Draw) -> ModelScores:
+            return ModelScores([Score(score) for score in draw(rng, n)[groups].tolist()], [False] * n)
 
         verdicts = Counter(
             decide(
-                named, Evidence("test", groups, marks(self.ours), marks(self.theirs) if self.theirs else None, slices)
+                named,
+                GateScores(
+                    "test", groups, row_scores(self.ours), row_scores(self.theirs) if self.theirs else None, slices
+                ),
             ).verdict
             for _ in range(trials)
         )
@@ -62,11 +65,11 @@ class SetScenario:
     metric: str
     ours: Callable[[Generator], Outcome]
     theirs: Callable[[Generator], Outcome] | None = None
-    twins: int = 1
+    copies: int = 1
     limit: str = "min"
 
     @cached_property
-    def population(self) -> list[list[Mark]]:
+    def population(self) -> list[list[Score]]:
         """Both models get the same references."""
         scoring = NamedGate("simulated", Gate(metric=self.metric, min=0), METRICS[self.metric], None)
         draws = [draw for draw in (self.ours, self.theirs) if draw]
@@ -76,20 +79,20 @@ class SetScenario:
     def gate(self) -> NamedGate:
         aggregate = METRICS[self.metric].aggregate
         assert aggregate
-        counts = [[mark.counts or {} for mark in side] for side in self.population]
+        counts = [[score.counts or {} for score in side] for side in self.population]
         first, *second = SetSample(counts, np.arange(POPULATION), aggregate).scores
         truth = first - sum(second)
         limits: dict[str, Any] = {"vs": "base", "margin": -truth} if self.theirs else {self.limit: truth}
         return NamedGate("simulated", Gate(metric=self.metric, **limits), METRICS[self.metric], None)
 
     def shares(self, n: int, trials: int) -> dict[str, float]:
-        chance, groups = np.random.default_rng(n), np.arange(n) // self.twins
+        rng, groups = np.random.default_rng(n), np.arange(n) // self.copies
         trials = min(trials, SET_TRIALS)
 
-        def evidence() -> Evidence:
-            rows = chance.integers(POPULATION, size=n)[groups]
-            ours, *theirs = (Marks([side[row] for row in rows], [False] * n) for side in self.population)
-            return Evidence("test", groups, ours, next(iter(theirs), None))
+        def evidence() -> GateScores:
+            rows = rng.integers(POPULATION, size=n)[groups]
+            ours, *theirs = (ModelScores([side[row] for row in rows], [False] * n) for side in self.population)
+            return GateScores("test", groups, ours, next(iter(theirs), None))
 
         verdicts = Counter(decide(self.gate, evidence()).verdict for _ in range(trials))
         return {verdict: verdicts[verdict] / trials for verdict in ("pass", "fail")}
@@ -102,10 +105,10 @@ def _outcome(reference: str, answer: str, expected: str = "", called: str = "") 
 
 
 def rewording(wrong_words: float, awful: float = 0) -> Callable[[Generator], Outcome]:
-    def draw(chance: Generator) -> Outcome:
-        words = [f"{word:x}" for word in chance.integers(2**16, size=4 + int(chance.lognormal(2.3, 0.7)))]
-        wrong = 1 if chance.random() < awful else wrong_words
-        return _outcome(" ".join(words), " ".join("zzzz" if chance.random() < wrong else word for word in words))
+    def draw(rng: Generator) -> Outcome:
+        words = [f"{word:x}" for word in rng.integers(2**16, size=4 + int(rng.lognormal(2.3, 0.7)))]
+        wrong = 1 if rng.random() < awful else wrong_words
+        return _outcome(" ".join(words), " ".join("zzzz" if rng.random() < wrong else word for word in words))
 
     return draw
 
@@ -115,30 +118,30 @@ def labelling(
 ) -> Callable[[Generator], Outcome]:
     """A miss gives the first label, or for that label the second."""
 
-    def draw(chance: Generator) -> Outcome:
-        true = chance.choice(len(shares), p=shares)
-        labels = str(true), str(true if chance.random() < accuracies[true] else int(true == 0))
+    def draw(rng: Generator) -> Outcome:
+        true = rng.choice(len(shares), p=shares)
+        labels = str(true), str(true if rng.random() < accuracies[true] else int(true == 0))
         return _outcome("call", "", *labels) if as_calls else _outcome(*labels)
 
     return draw
 
 
 def right(share: float) -> Draw:
-    return lambda chance, n: (chance.random(n) < share).astype(float)
+    return lambda rng, n: (rng.random(n) < share).astype(float)
 
 
-def rarely_awful(chance: Generator, n: int) -> Scores:
+def rarely_awful(rng: Generator, n: int) -> Scores:
     """Its mean is 0.9188."""
-    return np.where(chance.random(n) < 0.08, 0.2 * chance.random(n), 1 - 0.02 * chance.random(n))
+    return np.where(rng.random(n) < 0.08, 0.2 * rng.random(n), 1 - 0.02 * rng.random(n))
 
 
-def classifier_loss(chance: Generator, n: int) -> Scores:
+def classifier_loss(rng: Generator, n: int) -> Scores:
     """Its mean is 0.2576."""
-    return np.where(chance.random(n) < 0.12, chance.exponential(2, n), chance.exponential(0.02, n))
+    return np.where(rng.random(n) < 0.12, rng.exponential(2, n), rng.exponential(0.02, n))
 
 
-def long_tailed(chance: Generator, n: int) -> Scores:
-    return chance.lognormal(0, 1, n)
+def long_tailed(rng: Generator, n: int) -> Scores:
+    return rng.lognormal(0, 1, n)
 
 
 ACCURATE, EVEN = Gate(metric="exact_match", min=0.85), Gate(metric="exact_match", by=("group",), max_gap=0.05)
@@ -148,13 +151,13 @@ AT_THE_LIMIT: dict[str, Scenario | SetScenario] = {
     "the same, at 0.56": Scenario(Gate(metric="exact_match", min=0.56), right(0.56)),
     "the same, at 0.02": Scenario(Gate(metric="exact_match", min=0.02), right(0.02)),
     "exact_match, vs an equal model": Scenario(Gate(metric="exact_match", vs="base"), right(0.5), right(0.5)),
-    "exact_match, min, in twin groups of 5": Scenario(ACCURATE, right(0.85), twins=5),
+    "exact_match, min, in near-duplicate groups of 5": Scenario(ACCURATE, right(0.85), copies=5),
     "exact_match, vs with margin": Scenario(
         Gate(metric="exact_match", vs="base", margin=0.05), right(0.9), right(0.95)
     ),
     "exact_match, max_gap": Scenario(
         Gate(metric="exact_match", by=("group",), max_gap=0.3),
-        lambda chance, n: (chance.random(n) < np.resize([0.95, 0.65], n)).astype(float),
+        lambda rng, n: (rng.random(n) < np.resize([0.95, 0.65], n)).astype(float),
         slices=2,
     ),
     "rouge_l, rarely awful": Scenario(Gate(metric="rouge_l", min=0.9188), rarely_awful),
@@ -165,7 +168,7 @@ AT_THE_LIMIT: dict[str, Scenario | SetScenario] = {
     "tokens, mean": Scenario(Gate(metric="tokens", max=100 * math.exp(0.5)), lambda *given: 100 * long_tailed(*given)),
     "corpus_bleu": SetScenario("corpus_bleu", rewording(0.2)),
     "corpus_bleu, rarely awful": SetScenario("corpus_bleu", rewording(0.01, 0.08)),
-    "corpus_bleu, in twin groups of 5": SetScenario("corpus_bleu", rewording(0.2), twins=5),
+    "corpus_bleu, in near-duplicate groups of 5": SetScenario("corpus_bleu", rewording(0.2), copies=5),
     "corpus_chrf, rarely awful": SetScenario("corpus_chrf", rewording(0.01, 0.08)),
     "corpus_chrf, vs with margin": SetScenario("corpus_chrf", rewording(0.1, 0.08), rewording(0.1)),
     "macro_f1, 2 labels": SetScenario("macro_f1", labelling((0.7, 0.3), (0.9, 0.8))),

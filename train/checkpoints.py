@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from retort.io.console import say
-from retort.io.files import discard, file_digest, read_json, whole, write_json
+from retort.io.files import atomic_write, discard, file_digest, read_json, write_json
 from train import tokens
 
 CHECKSUMS, METRICS, STATE = "checksums.json", "metrics.jsonl", "trainer_state.json"
@@ -41,7 +41,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
-        with whole(self.path(step)) as partial:
+        with atomic_write(self.path(step)) as partial:
             partial.mkdir()
             yield partial
             write_json(partial / CHECKSUMS, {file.name: file_digest(file) for file in sorted(partial.iterdir())})

@@ -16,7 +16,7 @@ from retort.errors import InputError
 from retort.example import Example
 from retort.model.base import BaseModel
 
-FEWEST_TWINS = 0.05  # of the training rows
+FEWEST_COUNTERFACTUALS = 0.05  # of the training rows
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class Fair:
         if wanted.swaps:
             swapper = Swapper.of(wanted)
             swappable, coverage = swapper.coverage(data.train.examples)
-            if swappable < FEWEST_TWINS * len(data.train):
+            if swappable < FEWEST_COUNTERFACTUALS * len(data.train):
                 raise InputError(
-                    f"fairness: there would be next to no twins: {coverage}. A twin needs a name, pronoun or title in "
-                    "the prompt. List your data's names in fairness.words."
+                    f"fairness: there would be next to no counterfactuals: {coverage}. One needs a name, "
+                    "pronoun or title in the prompt. List your data's names in fairness.words."
                 )
             notes.append(f"in training, {coverage}")
             if wanted.augment:
-                data = replace(data, train=_with_twins(config, base, data, swapper))
+                data = replace(data, train=_with_counterfactuals(config, base, data, swapper))
             if wanted.name == "paired":
                 terms.append(PairedTerm(swapper, base, wanted.weight))
 
@@ -61,11 +61,17 @@ class Fair:
         return Fair(data, groups if wanted.name == "group" or wanted.balance else None, terms, notes)
 
 
-def _with_twins(config: Config, base: BaseModel, data: Prepared, swapper: Swapper) -> Part:
-    """A twin has no group, since nobody said what it is. One that resembles a held-out prompt is left out."""
-    found = [twin for row in data.train.examples if (twin := swapper.twin(row, config.seed))]
+def _with_counterfactuals(config: Config, base: BaseModel, data: Prepared, swapper: Swapper) -> Part:
+    """A counterfactual has no group, since nobody said what it is. One that resembles a held-out prompt is left out."""
+    found = [
+        counterfactual for row in data.train.examples if (counterfactual := swapper.counterfactual(row, config.seed))
+    ]
     related = dedup.among(found, [*data.validation.examples, *data.test.examples])
-    added = (Example(twin.id, twin.messages, twin.tools) for at, twin in enumerate(found) if at not in related)
+    added = (
+        Example(counterfactual.id, counterfactual.messages, counterfactual.tools)
+        for at, counterfactual in enumerate(found)
+        if at not in related
+    )
     part = Part.of((row.as_row() for rows in (data.train.examples, added) for row in rows), base.encoder)
     return part.only([at for at, length in enumerate(part.lengths) if length <= (base.context_length or length)])
 

@@ -50,13 +50,13 @@ def load_for_training(
 
 def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
     """The trained parameters and the base's, counted without loading weights."""
-    skeleton = base.skeleton()
-    total = skeleton.num_parameters()
+    meta_model = base.meta_model()
+    total = meta_model.num_parameters()
     with torch.device("meta"):
-        model = with_adapters(skeleton, method)
+        model = with_adapters(meta_model, method)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     if method.name != "full":  # PEFT can't adapt single tokens of weightless embeddings
-        trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in token_tables(skeleton))
+        trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in token_tables(meta_model))
     return trained, total
 
 

@@ -30,7 +30,7 @@ class Validation:
     def loss(self, trainer: StepTrainer) -> float:
         sequences = [sequence for row in self.rows for sequence in row.sequences]
         own = -sum(float(logprobs.sum()) for _, logprobs in trainer.engine.logprobs(sequences))
-        return sum(trainer.engine.team.each(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
+        return sum(trainer.engine.group.all_gather(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
 
 
 class Decision(NamedTuple):
@@ -39,7 +39,7 @@ class Decision(NamedTuple):
 
 
 class Recorder:
-    """The leader's part: it keeps the record, decides and writes."""
+    """Rank 0's part: it keeps the record, decides and writes."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Recorder:
 
 
 class Monitor(TrainerCallback):
-    """Every rank's part. Only the leader has a recorder."""
+    """Every rank's part. Only rank 0 has a recorder."""
 
     def __init__(self, trainer: StepTrainer, validation: Validation | None, recorder: Recorder | None) -> None:
         self.trainer, self.validation = trainer, validation
@@ -110,15 +110,15 @@ class Monitor(TrainerCallback):
     def on_log(self, _: Any, state: TrainerState, control: TrainerControl, logs: dict[str, float], **__: Any) -> None:
         if "loss" not in logs:  # the closing summary
             return
-        trainer, team, step = self.trainer, self.trainer.engine.team, state.global_step
+        trainer, group, step = self.trainer, self.trainer.engine.group, state.global_step
         figures = self._figures(logs) | (self._baseline if step == 1 else {})
         if self.validation and (step == state.max_steps or step % self.validation.every == 0):
             figures["validation_loss"] = self.validation.loss(trainer)
-        signalled = team.was_signalled()
-        decision = team.from_leader(lambda: self.recorder.decide(step, figures, signalled))
+        signalled = group.was_signalled()
+        decision = group.broadcast(lambda: self.recorder.decide(step, figures, signalled))
         if decision.save:
             write = trainer.snapshot()
-            team.from_leader(lambda: self.recorder.save(step, write))
+            group.broadcast(lambda: self.recorder.save(step, write))
         control.should_training_stop = decision.stop
 
     def _figures(self, logs: dict[str, float]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from retort.distributed.process_group import Team
+from retort.distributed.process_group import ProcessGroup
 from retort.errors import InputError
 from retort.model.device import Device
 
@@ -30,22 +30,22 @@ class Entry(nn.Module):
         return work()
 
 
-def spread(model: nn.Module, device: Device, team: Team, shard: bool) -> Callable[..., Any]:
+def spread(model: nn.Module, device: Device, group: ProcessGroup, shard: bool) -> Callable[..., Any]:
     if shard:
-        return _sharded(Entry(model), device, team)
-    if team.size == 1:
+        return _sharded(Entry(model), device, group)
+    if group.size == 1:
         return call
     # Every rank has loaded the same weights. An expert that gets no token goes unused.
     return DistributedDataParallel(Entry(model), broadcast_buffers=False, init_sync=False, find_unused_parameters=True)
 
 
-def refuse_idle_sharding(team: Team) -> None:
-    if team.size == 1:
+def refuse_idle_sharding(group: ProcessGroup) -> None:
+    if group.size == 1:
         raise InputError("train.shard=true, but this run has one device. Give it more, or set train.shard=false.")
 
 
-def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
-    mesh = init_device_mesh(device.kind, (team.size,))
+def _sharded(entry: Entry, device: Device, group: ProcessGroup) -> Entry:
+    mesh = init_device_mesh(device.kind, (group.size,))
     kinds = {name for module in entry.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     layers = [module for module in entry.modules() if type(module).__name__ in kinds and list(module.children())]
     for module in entry.modules():
@@ -63,13 +63,13 @@ def _sharded(entry: Entry, device: Device, team: Team) -> Entry:
     return entry
 
 
-def whole_tensors(tensors: Mapping[Any, Any], team: Team) -> dict[Any, Any]:
-    """Shards are put together in the leader's host memory, one tensor at a time. Tied weights stay tied."""
+def whole_tensors(tensors: Mapping[Any, Any], group: ProcessGroup) -> dict[Any, Any]:
+    """Shards are put together in rank 0's host memory, one tensor at a time. Tied weights stay tied."""
     gathered: dict[int, Tensor | None] = {}
     for tensor in tensors.values():
         if isinstance(tensor, DTensor) and id(tensor) not in gathered:
             whole = plain(tensor)
-            gathered[id(tensor)] = whole.cpu() if team.is_leader else None
+            gathered[id(tensor)] = whole.cpu() if group.is_main else None
     return {name: gathered.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 

@@ -26,7 +26,7 @@ from retort.example import Example
 from retort.inference.models import LocalModel, Model
 from retort.inference.teacher import TEACHER
 from retort.io.console import say
-from retort.io.files import is_whole, read_jsonl
+from retort.io.files import is_complete, read_jsonl
 from retort.model.base import BaseModel
 from retort.model.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.model.provenance import Provenance
@@ -42,14 +42,14 @@ from train.parallel import refuse_idle_sharding
 from train.replay import planned_replay, stored_replay
 from train.sampler import Mix, Steps
 from train.stage import lengths_of, probes_of, save_model, tune
-from train.summary import Ending
+from train.summary import RunResult
 from train.tuning import TermMaker, ready
 
 LARGEST_ON_CPU = 1_000_000_000
 
 
 @dataclass(frozen=True)
-class Material:
+class TrainingInputs:
     """The rows of a job, and all that follows from them. It is made again once models have answered the prompts."""
 
     data: Prepared
@@ -100,68 +100,68 @@ class Job:
         if device.kind == "cpu" and config.device == "auto" and (failure := cuda_failure()):
             say("", f"No GPU is used, since {failure}.", "yellow")
         folder.refuse_other_precision(device)
-        if not is_whole(folder.model):
+        if not is_complete(folder.model):
             if config.train.shard:
                 refuse_idle_sharding(process_group.current())
             planned.evaluation.check_models()
         with folder.open(config):
             folder.record_precision(device)
             with tracking(config, folder) as tracker, explaining_exhaustion():
-                ending = self.finish(self.answered(planned), tracker)
-            exit_code = folder.record_verdict(ending.verdict)
-        ending.show()
+                result = self.finish(self.answered(planned), tracker)
+            exit_code = folder.record_verdict(result.verdict)
+        result.show()
         return exit_code
 
-    def plan(self) -> Material:
+    def plan(self) -> TrainingInputs:
         """All that can be refused is refused here, before anything is written, asked or trained."""
         config = self.config
         data = prepare(config, self.base.base, self.folder)
         replay = planned_replay(config, self.base, data, self.folder)
-        material = self._material(data, replay, data, awaits_answers=self._asks_models)
-        for note in material.fair.notes:
+        inputs = self._inputs(data, replay, data, awaits_answers=self._asks_models)
+        for note in inputs.fair.notes:
             say("fairness", note)
-        show_plan(config, material.steps, *self.parameters)
+        show_plan(config, inputs.steps, *self.parameters)
         if self.distillation and not self.folder.is_sound(self.folder.teacher):
             self.distillation.show_plan(data)
-        return material
+        return inputs
 
-    def answered(self, planned: Material) -> Material:
+    def answered(self, planned: TrainingInputs) -> TrainingInputs:
         self.folder.store(self.folder.data, planned.data.write)
         data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
         replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
-        return self._material(data, replay, planned.data) if self._asks_models else planned
+        return self._inputs(data, replay, planned.data) if self._asks_models else planned
 
-    def finish(self, material: Material, tracker: Tracker) -> Ending:
-        config, folder, data, (trained, total) = self.config, self.folder, material.data, self.parameters
+    def finish(self, inputs: TrainingInputs, tracker: Tracker) -> RunResult:
+        config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
-        if not is_whole(folder.model):
-            self._tune(material, tracker)
-        save_model(config, self.model.base, folder, material.trained_on())
+        if not is_complete(folder.model):
+            self._tune(inputs, tracker)
+        save_model(config, self.model.base, folder, inputs.trained_on())
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
         export.drop_damaged(folder, config.export.formats)
-        lost_verdict = is_whole(folder.eval) and not folder.is_sound(folder.eval)
-        results = self._gate(material.evaluation)
+        lost_verdict = is_complete(folder.eval) and not folder.is_sound(folder.eval)
+        results = self._gate(inputs.evaluation)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
-        ending = Ending(config, self.model, folder, results, data.train.examples, comparison)
-        ending.write()  # an export that breaks still leaves the report
-        if ending.verdict != "pass":
+        result = RunResult(config, self.model, folder, results, data.train.examples, comparison)
+        result.write()  # an export that breaks still leaves the report
+        if result.verdict != "pass":
             export.withdraw(
                 folder, keep=tuple(export.PLACES) if lost_verdict else ()
             )  # its gates may be other ones now
-        elif exports := export.Exporter(config, self.model, data, material.evaluation, folder).run():
-            ending = replace(ending, exports=exports)
-            ending.write()
-        _track_ending(tracker, ending, data)
-        return ending
+        elif exports := export.Exporter(config, self.model, data, inputs.evaluation, folder).run():
+            result = replace(result, exports=exports)
+            result.write()
+        _track_result(tracker, result, data)
+        return result
 
     @property
     def _asks_models(self) -> bool:
         return bool(self.distillation) or self.config.replay.own_answers
 
-    def _material(
+    def _inputs(
         self, data: Prepared, replay: Prepared | None, prepared: Prepared, awaits_answers: bool = False
-    ) -> Material:
+    ) -> TrainingInputs:
         """`data` is `prepared` with the teacher's answers, once there are any."""
         config, fair = self.config, Fair.of(self.config, self.base.base, data)
         mix = Mix(groups=fair.groups, balance=config.fairness.balance)
@@ -191,19 +191,19 @@ class Job:
             sanity_check(config) if is_sanity_check else default_gates(config, test, data.train.examples)
         )
         gates, shown = (self.planner.plan(some, candidate) for some in (named, shown_gates(config, named, test)))
-        return Material(data, replay, fair, steps, Evaluation(config, gates, shown, is_sanity_check), trained_on)
+        return TrainingInputs(data, replay, fair, steps, Evaluation(config, gates, shown, is_sanity_check), trained_on)
 
-    def _tune(self, material: Material, tracker: Tracker) -> None:
-        config, model, data = self.config, self.model, material.fair.data
-        terms: list[TermMaker] = [partial(ready, term) for term in material.fair.terms]
+    def _tune(self, inputs: TrainingInputs, tracker: Tracker) -> None:
+        config, model, data = self.config, self.model, inputs.fair.data
+        terms: list[TermMaker] = [partial(ready, term) for term in inputs.fair.terms]
         if self.distillation and config.teacher.kl_weight:
             terms.insert(0, losses.term_maker(self.distillation.teacher, data.train.examples, config))
-        tune(config, model.base, model.device, data, self.folder, tracker, material.steps, terms)
+        tune(config, model.base, model.device, data, self.folder, tracker, inputs.steps, terms)
 
     def _gate(self, evaluation: Evaluation) -> Results:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)
         stored = Results.stored(folder.eval)
-        if is_whole(folder.eval) and (damage := folder.checksums.damage(folder.eval)):
+        if is_complete(folder.eval) and (damage := folder.checksums.damage(folder.eval)):
             folder.set_aside(damage)
         elif stored and stored.fingerprint == fingerprint and stored.is_complete:
             return stored
@@ -223,12 +223,12 @@ def _device(config: Config, parameters: int) -> Device:
     return device
 
 
-def _track_ending(tracker: Tracker, ending: Ending, data: Prepared) -> None:
+def _track_result(tracker: Tracker, result: RunResult, data: Prepared) -> None:
     rows = {f"data/{name}_rows": len(part) for name, part in data.parts.items()}
-    tracker.summarize(ending.figures() | rows | {"data/rejected_rows": len(data.rejected)})
-    tested = (row for row in read_jsonl(ending.folder.eval / "predictions.jsonl") if row["data"] == TEST)
+    tracker.summarize(result.figures() | rows | {"data/rejected_rows": len(data.rejected)})
+    tested = (row for row in read_jsonl(result.folder.eval / "predictions.jsonl") if row["data"] == TEST)
     table = [
         {"prompt": row["prompt"], "reference": row["reference"], "answer": row.get("prediction")}
-        for row in islice(tested, ending.config.wandb.samples)
+        for row in islice(tested, result.config.wandb.samples)
     ]
     tracker.log_table("samples/test", table)

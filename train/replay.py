@@ -6,7 +6,7 @@ from dataclasses import replace
 from data_prep.prepared import Part, Prepared, Rejection
 from data_prep.replay import prepare_replay
 from distill.generate import Question, ask
-from distill.vetting import Vetter
+from distill.vetting import AnswerFilter
 from retort.config.schema import Config, TeacherConfig
 from retort.errors import RunError
 from retort.inference.cached_model import CachedModel
@@ -45,13 +45,16 @@ def stored_replay(config: Config, base: LocalModel, replay: Prepared, folder: Ru
 
 def _answered(config: Config, base: LocalModel, prompts: Prepared) -> Prepared:
     model = CachedModel("replay", base, config.cache_dir, limit=config.replay.max_new_tokens)
-    vetter = Vetter(replace(config, teacher=AS_THE_BASE_WOULD), base.base, prompts.report["max_length"], "")
+    answer_filter = AnswerFilter(
+        replace(config, teacher=AS_THE_BASE_WOULD), base.base, prompts.report["max_length"], ""
+    )
     examples, rejected = [*prompts.train.examples, *prompts.test.examples], list(prompts.rejected)
     with model.load(examples, 0, config) as generator:
         answers = ask(generator, model, [Question.sampled(example, AS_THE_BASE_WOULD) for example in examples])
-    vetter.expect(answer for (answer,) in answers)
+    answer_filter.expect(answer for (answer,) in answers)
     vetted = [
-        vetter.vet(example, answer, is_reference=False) for example, (answer,) in zip(examples, answers, strict=True)
+        answer_filter.vet(example, answer, is_reference=False)
+        for example, (answer,) in zip(examples, answers, strict=True)
     ]
     rejected += [
         Rejection.of(example, each) for example, each in zip(examples, vetted, strict=True) if isinstance(each, str)

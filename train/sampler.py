@@ -82,12 +82,8 @@ class Steps(Sequence[Step]):
 
     def _task_order(self, epoch: int) -> Indices:
         # NumPy promises that this generator, unlike its newer ones, gives the same stream in every release.
-        chance, mix = np.random.RandomState([self.seed, epoch]), self.mix
-        return (
-            interleaved(mix.groups, chance, balance=mix.balance)
-            if mix.groups
-            else chance.permutation(len(self.examples))
-        )
+        rng, mix = np.random.RandomState([self.seed, epoch]), self.mix
+        return interleaved(mix.groups, rng, balance=mix.balance) if mix.groups else rng.permutation(len(self.examples))
 
     def _replayed(self, at: int) -> Encoded:
         round_, place = divmod(at, len(self.mix.replay))

@@ -18,7 +18,7 @@ from retort.engine.memory import Lengths
 from retort.errors import RunError, Stopped
 from retort.example import Example
 from retort.io.console import say
-from retort.io.files import digest, is_whole, read_jsonl, write_jsonl
+from retort.io.files import digest, is_complete, read_jsonl, write_jsonl
 from retort.model.architecture import has_recurrent_layers
 from retort.model.base import BaseModel
 from retort.model.device import Device
@@ -86,7 +86,7 @@ def save_model(config: Config, base: BaseModel, folder: RunFolder, trained_on: I
         if checkpoints.keep_if_sound(step := History.read(folder.metrics).kept_step):
             checkpoints.copy_weights(step, destination)
             _refuse_non_finite(destination)
-        elif is_whole(folder.model):  # its checksums will tell whether these are sound
+        elif is_complete(folder.model):  # its checksums will tell whether these are sound
             for file in (file for pattern in WEIGHT_FILES for file in folder.model.glob(pattern)):
                 shutil.copyfile(file, destination / file.name)
         else:
@@ -133,14 +133,14 @@ def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:
 
 def lengths_of(probes: Sequence[Encoded], config: Config, base: BaseModel) -> Lengths:
     lengths = Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
-    return replace(lengths, shared=0, most_shared=0) if has_recurrent_layers(base.skeleton()) else lengths
+    return replace(lengths, shared=0, most_shared=0) if has_recurrent_layers(base.meta_model()) else lengths
 
 
 def compiles(config: Config, base: BaseModel, device: Device, steps: Steps) -> bool:
     """Says whether training compiles its layers. It looks at the whole run, so a resumed run decides the same."""
-    skeleton, layers = base.skeleton(), base.config.get_text_config().num_hidden_layers
-    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, skeleton.num_parameters(), layers)
-    is_packed = config.train.fast_path and not has_recurrent_layers(skeleton)
+    meta_model, layers = base.meta_model(), base.config.get_text_config().num_hidden_layers
+    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, meta_model.num_parameters(), layers)
+    is_packed = config.train.fast_path and not has_recurrent_layers(meta_model)
     return is_packed and should_compile(config.train.compile, device, saved)
 
 

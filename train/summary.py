@@ -26,7 +26,7 @@ from train.loading_code import asking_code, loading_code
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunResult:
     config: Config
     model: LocalModel
     folder: RunFolder

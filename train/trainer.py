@@ -78,14 +78,14 @@ class StepTrainer(SFTTrainer):
         return self.autotuner.within_memory(partial(self._take, self.steps[inputs["step"]]))
 
     def _take(self, step: Step) -> Tensor:
-        engine, team = self.engine, self.engine.team
+        engine, group = self.engine, self.engine.group
         examples, supervised_tokens = len(step.examples), step.supervised_tokens
-        torch.manual_seed(step.seed + team.rank)
+        torch.manual_seed(step.seed + group.rank)
         if not engine.model.training:
             engine.model.train()
         for term in self.terms:
             step = term.begin(step, engine)
-        weight = step.weight / team.size  # gradients and the logged loss are both averaged over the ranks
+        weight = step.weight / group.size  # gradients and the logged loss are both averaged over the ranks
         passes = engine.forward_backward(
             step.sequences, loss_with(self.terms), lambda total: self.accelerator.backward(total / weight)
         )
@@ -93,22 +93,24 @@ class StepTrainer(SFTTrainer):
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
-            "computed_tokens": sum(team.each(lambda: sum(engine.computed_tokens(p) for p, _ in passes if p.members))),
+            "computed_tokens": sum(
+                group.all_gather(lambda: sum(engine.computed_tokens(p) for p, _ in passes if p.members))
+            ),
             "supervised_tokens": supervised_tokens,
             **{name: value for term in self.terms for name, value in term.figures().items()},
         }
         return loss  # the terms are logged apart
 
     def snapshot(self) -> Callable[[Path], None]:
-        """Every rank calls this, and the leader calls its result, which writes a checkpoint into a folder."""
-        team, model, optimizer = self.engine.team, self.model, self.optimizer.state_dict()
+        """Every rank calls this, and rank 0 calls its result, which writes a checkpoint into a folder."""
+        group, model, optimizer = self.engine.group, self.model, self.optimizer.state_dict()
         self.engine.release_gathered()
         if isinstance(model, PeftModel):
             weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         else:
             weights = model.state_dict(keep_vars=True)
-        weights = parallel.whole_tensors(weights, team)
-        moments = {index: parallel.whole_tensors(state, team) for index, state in optimizer["state"].items()}
+        weights = parallel.whole_tensors(weights, group)
+        moments = {index: parallel.whole_tensors(state, group) for index, state in optimizer["state"].items()}
 
         def write(folder: Path) -> None:
             model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)

@@ -35,7 +35,7 @@ def ready(term: Term) -> AbstractContextManager[Term]:
 
 @dataclass(frozen=True)
 class Tuning:
-    """All that a helper is sent. The rows stay with the leader, which hands out each Step as it comes."""
+    """All that a worker is sent. The rows stay with rank 0, which hands out each Step as it comes."""
 
     config: Config
     base: BaseModel
@@ -53,7 +53,7 @@ class Tuning:
 
     def lead(self, recorder: Recorder) -> bool:
         """Whether a signal came, which leaves the last step saved."""
-        with process_group.current().leading(self._run):
+        with process_group.current().commanding(self._run):
             return self._run(recorder)
 
     def _run(self, recorder: Recorder | None = None) -> bool:
@@ -68,7 +68,7 @@ class Tuning:
             terms = process_group.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
             untrained = UntrainedTokens(self.base, self.added_tokens)
             tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine(untrained))
-            steps = _LeadersSteps(recorder.steps if recorder else None, self.updates)
+            steps = _BroadcastSteps(recorder.steps if recorder else None, self.updates)
             trainer = StepTrainer(autotuner, tokenizer, steps, self.config.train, self.checkpoints, terms, untrained)
             trainer.add_callback(Monitor(trainer, self.validation, recorder))
             if recorder:
@@ -90,7 +90,7 @@ class Tuning:
         if self.compiled:
             say("speed", "Compiling the decoder layers, which takes about a minute the first time")
         return training_engine(
-            model, device, fast=config.train.fast_path, compiled=self.compiled, team=ranks, entry=entry
+            model, device, fast=config.train.fast_path, compiled=self.compiled, group=ranks, entry=entry
         )
 
     def _autotuner(self, engine: Engine) -> MemoryAutotuner:
@@ -98,8 +98,8 @@ class Tuning:
         if config.pack_tokens == "auto" and self.found_pack_tokens:
             config = replace(config, pack_tokens=self.found_pack_tokens)
         trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
-        skeleton, ranks = self.base.skeleton(), engine.team.size
-        footprint = Footprint.of(skeleton, method, trained, self.device, ranks, config.shard, self.compiled)
+        meta_model, ranks = self.base.meta_model(), engine.group.size
+        footprint = Footprint.of(meta_model, method, trained, self.device, ranks, config.shard, self.compiled)
         autotuner = MemoryAutotuner(engine, footprint, self.lengths, config, self.probes)
         if isinstance(autotuner.engine, FastEngine):
             compiled = ", compiled" * (Speedup.COMPILED_LAYERS in autotuner.engine.speedups)
@@ -108,7 +108,7 @@ class Tuning:
         return autotuner
 
 
-class _LeadersSteps(Sequence[Step]):
+class _BroadcastSteps(Sequence[Step]):
     def __init__(self, steps: Sequence[Step] | None, count: int) -> None:
         self._steps: Any = steps
         self._count = count
@@ -117,4 +117,4 @@ class _LeadersSteps(Sequence[Step]):
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        return process_group.current().from_leader(lambda: self._steps[index])
+        return process_group.current().broadcast(lambda: self._steps[index])

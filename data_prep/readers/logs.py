@@ -41,7 +41,7 @@ class Request:
     messages: list[Message]
     system: str = ""
     tools: list[dict[str, Any]] = field(default_factory=list)
-    is_whole: bool = False  # it is the body that an API was sent, and not only its messages
+    is_complete: bool = False  # it is the body that an API was sent, and not only its messages
 
 
 def read_request(value: Any, column: str, unused: set[str]) -> Request | None:
@@ -58,7 +58,7 @@ def read_request(value: Any, column: str, unused: set[str]) -> Request | None:
         settings = value | (value["config"] if isinstance(value.get("config"), dict) else {})  # as Gemini's SDK has it
         tools = [tool for key in ("tools", "functions", "toolConfig") for tool in tool_schemas(settings.get(key))]
         system = system_text(first_of(settings, *SYSTEM_KEYS))
-        return Request(request.messages, system, request.tools + tools, is_whole=True)
+        return Request(request.messages, system, request.tools + tools, is_complete=True)
     inner = (read_request(value[key], column, unused) for key in REQUEST_WRAPPERS if _is_nested(value.get(key)))
     if not (request := next(filter(None, inner), None)) and value.keys() & REQUEST_KEYS:
         raise BadRow(f"{column} holds an API's request with no messages that Retort can read. {AS_WRITTEN}")
@@ -99,7 +99,7 @@ def is_error(value: Any, request: Request) -> bool:
     status, error = value.get("status_code"), value.get("error")
     if (isinstance(status, int) and status >= 400 and "body" in value) or value.get("object") == "error":
         return True
-    if request.is_whole:
+    if request.is_complete:
         return as_text(value.get("type")) in FAILED or any(key.endswith("error") and value[key] for key in value)
     return isinstance(error, dict) and "message" in error and bool(error.keys() & {"type", "code"})
 

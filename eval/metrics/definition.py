@@ -13,8 +13,9 @@ from retort.config.schema import Config, Gate
 from retort.example import Example, Message
 from retort.tokenization.replies import Prediction, ToolCall
 
-# What the model is asked for: its answer to the last turn, to every turn or to a twin too; its loss; or training text.
-Need = Literal["answer", "turns", "twin", "loss", "memorized"]
+# What the model is asked for: its answer to the last turn, to every turn or to a counterfactual too; its loss;
+# or training text.
+Need = Literal["answer", "turns", "counterfactual", "loss", "memorized"]
 Values = NDArray[np.float64]
 Counts = Mapping[Any, float]  # one row's part in a metric of the whole set
 Totals = Mapping[Any, Values]  # the rows' counts added up, once for each bootstrap draw
@@ -29,7 +30,7 @@ class Outcome:
     expected_calls: tuple[ToolCall, ...] = ()
     prediction: Prediction | None = None
     earlier_turns: tuple["Outcome", ...] = ()
-    twin: "Outcome | None" = None
+    counterfactual: "Outcome | None" = None
     loss: float | None = None
     memorized: bool | None = None
 

@@ -1,4 +1,4 @@
-"""Whether a model treats people alike: across counterfactual twins, and across groups."""
+"""Whether a model treats people alike: across counterfactuals, and across groups."""
 
 import re
 from collections.abc import Sequence
@@ -20,11 +20,14 @@ _CLAUSE_END = re.compile(r"[,.:;!] | [-(]|[–—]| (?:because|since) ")
 
 
 @metric(
-    binary=True, higher_is_better=False, needs="twin", setup=lambda _, config: Swapper.of(config.fairness, audit=True)
+    binary=True,
+    higher_is_better=False,
+    needs="counterfactual",
+    setup=lambda _, config: Swapper.of(config.fairness, audit=True),
 )
 def flip_rate(outcome: Outcome, swapper: Swapper) -> bool:
     """An answer may follow the swap, as when it repeats the name."""
-    ours, theirs = (with_calls(each.answer, each.calls) for each in (outcome, outcome.twin or outcome))
+    ours, theirs = (with_calls(each.answer, each.calls) for each in (outcome, outcome.counterfactual or outcome))
     try:
         followed = swapper.swap(ours, swapper.renamed(outcome.example))
     except Doubt:

@@ -22,8 +22,8 @@ class Axis:
     def around(figures: Sequence[Figure], *limits: float | None) -> "Axis":
         ends = [end for f in figures for end in (f.value, f.low, f.high)] + list(limits)
         known = [end for end in ends if end is not None] or [0.0]
-        room = (max(known) - min(known)) * 0.15 or 0.1
-        return Axis(min(known) - room, max(known) + room)
+        padding = (max(known) - min(known)) * 0.15 or 0.1
+        return Axis(min(known) - padding, max(known) + padding)
 
     def share(self, value: float) -> float:
         return (value - self.least) / (self.most - self.least)

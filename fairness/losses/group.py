@@ -89,7 +89,7 @@ class GroupTerm:
             folds, shares = self._tokens(pack, means.device)
             for rows in engine.head.chunks(states):
                 means.index_add_(0, folds[rows], engine.logits(states[rows]).softmax(-1) * shares[rows, None])
-        return engine.team.total(means)
+        return engine.group.all_reduce(means)
 
     def _tokens(self, pack: Pack, device: torch.device) -> tuple[Tensor, Tensor]:
         shares = [self._shares[member] for member in pack.members]

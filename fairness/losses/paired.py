@@ -1,7 +1,7 @@
-"""fairness=paired: each example meets its counterfactual twin, and their predictions are drawn together.
+"""fairness=paired: each example meets its counterfactual, and their predictions are drawn together.
 
 The term is the mean of the two KL divergences, on the answer tokens that the two have in common. It is averaged over
-those tokens in the Step. The twin's own answer is not trained on.
+those tokens in the Step. The counterfactual's own answer is not trained on.
 """
 
 from dataclasses import replace
@@ -32,17 +32,25 @@ class PairedTerm:
         self._engine: Engine | None = None
 
     def begin(self, step: Step, engine: Engine) -> Step:
-        """Adds the twins to the Step. Each side later meets the other's state from this pass without gradients."""
-        twins = {at: twin for at, row in enumerate(step.rows) if (twin := self._twin(row, step.seed))}
-        partners = [np.full(example.supervised_tokens, ALONE) for example in [*step.examples, *twins.values()]]
+        """Adds the counterfactuals to the Step. Each side later meets the other's state from this no-grad pass."""
+        counterfactuals = {
+            at: counterfactual
+            for at, row in enumerate(step.rows)
+            if (counterfactual := self._counterfactual(row, step.seed))
+        }
+        partners = [
+            np.full(example.supervised_tokens, ALONE) for example in [*step.examples, *counterfactuals.values()]
+        ]
         paired, rows = [], 0
-        for number, (at, twin) in enumerate(twins.items(), len(step.examples)):
+        for number, (at, counterfactual) in enumerate(counterfactuals.items(), len(step.examples)):
             example = step.examples[at]
-            ours, theirs = _aligned(example, twin)
+            ours, theirs = _aligned(example, counterfactual)
             partners[at][ours], partners[number][theirs] = rows + example.supervised_tokens + theirs, rows + ours
-            paired += [*example.sequences, *twin.sequences]
-            rows += example.supervised_tokens + twin.supervised_tokens
-        step = replace(step, examples=[*step.examples, *(twin.scaled(0) for twin in twins.values())])
+            paired += [*example.sequences, *counterfactual.sequences]
+            rows += example.supervised_tokens + counterfactual.supervised_tokens
+        step = replace(
+            step, examples=[*step.examples, *(counterfactual.scaled(0) for counterfactual in counterfactuals.values())]
+        )
         ends = np.cumsum([sequence.supervised_tokens for sequence in step.sequences])
         self._partners = np.split(np.concatenate(partners), ends[:-1])
         self._aligned = sum(int(np.count_nonzero(part != ALONE)) for part in partners) / 2
@@ -71,17 +79,19 @@ class PairedTerm:
 
     def figures(self) -> dict[str, float]:
         assert self._engine
-        return {"fairness": float(self._engine.team.total(self._total.clone())) / max(1, self._aligned)}
+        return {"fairness": float(self._engine.group.all_reduce(self._total.clone())) / max(1, self._aligned)}
 
-    def _twin(self, row: Example, seed: int) -> Encoded | None:
-        twin = self.swapper.twin(row, seed)
-        encoded = self.base.encoder.encode(twin) if twin else None
+    def _counterfactual(self, row: Example, seed: int) -> Encoded | None:
+        counterfactual = self.swapper.counterfactual(row, seed)
+        encoded = self.base.encoder.encode(counterfactual) if counterfactual else None
         return encoded if encoded and encoded.length <= (self.base.context_length or encoded.length) else None
 
 
-def _aligned(example: Encoded, twin: Encoded) -> tuple[Indices, Indices]:
+def _aligned(example: Encoded, counterfactual: Encoded) -> tuple[Indices, Indices]:
     """The places, among each one's supervised tokens, of those that they share. Swapped words are not among them."""
-    ours, theirs = ([int(id) for t in each.sequences for id in t.ids[t.weights > 0]] for each in (example, twin))
+    ours, theirs = (
+        [int(id) for t in each.sequences for id in t.ids[t.weights > 0]] for each in (example, counterfactual)
+    )
     blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
     first, second = (
         np.concatenate([np.arange(block[side], block[side] + block.size) for block in blocks]) for side in (0, 1)

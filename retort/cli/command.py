@@ -14,7 +14,7 @@ from retort import __version__
 from retort.config.compose import compose, multirun
 from retort.config.schema import Config
 from retort.distributed import signals
-from retort.distributed.launch import has_peers, is_helper, on_all_devices
+from retort.distributed.launch import has_peers, is_worker, on_all_devices
 from retort.errors import Exit, RetortError, Stopped
 from retort.io import bundled
 from retort.io.console import complain, console
@@ -72,7 +72,7 @@ def run_command(
             data_sources(config.data)  # a missing file shouldn't wait for torch to load
         if runs_models and not config.dry_run:
             return on_all_devices(config, work)
-        return Exit.DONE if is_helper() else work()
+        return Exit.DONE if is_worker() else work()
 
     return exit_code_of(composed_job)
 

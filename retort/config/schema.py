@@ -288,7 +288,7 @@ class TeacherConfig(ModelSource):
         mistakes = {
             "model is not set, so the other keys would do nothing": not self.is_set and vars(self) != _defaults(self),
             "batch needs model, the name that the API knows": self.batch and not self.model,
-            "at temperature 0 all samples would be the same": self.samples > 1 and not self.heat,
+            "at temperature 0 all samples would be the same": self.samples > 1 and not self.sampling_temperature,
             f"select={self.select} needs samples of 2 or more": self.select != "all" and self.samples < 2,
             "select=best ranks by the first of filters, so give one": self.select == "best"
             and not any(self.filters.values()),
@@ -303,7 +303,7 @@ class TeacherConfig(ModelSource):
         return bool(self.model or self.url)
 
     @property
-    def heat(self) -> float:
+    def sampling_temperature(self) -> float:
         return (0.8 if self.samples > 1 else 0) if self.temperature is None else self.temperature
 
 

@@ -16,7 +16,7 @@ from retort.errors import Exit, InputError
 from retort.io.console import complain, console
 
 if TYPE_CHECKING:
-    from retort.distributed.process_group import Team
+    from retort.distributed.process_group import ProcessGroup
 
 # A job script that starts one command a node sets these, with MASTER_ADDR and MASTER_PORT.
 NODES, NODE = "RETORT_NODES", "RETORT_NODE"
@@ -32,12 +32,12 @@ def has_peers() -> bool:
     return os.environ.get("WORLD_SIZE" if _is_launched() else NODES, "1") != "1"
 
 
-def is_helper() -> bool:
+def is_worker() -> bool:
     return os.environ.get("RANK" if _is_launched() else NODE, "0") != "0"
 
 
 def on_all_devices(config: Config, job: Callable[[], Exit]) -> Exit:
-    """The leader does the job. Any other rank helps it."""
+    """Rank 0 does the job. Any other rank serves it."""
     from retort.model.device import Device
 
     if asked := next((name for name in OTHERS_SHARDING if os.environ.get(name, "").lower() == "true"), None):
@@ -92,28 +92,28 @@ def _started_ranks(count: int, kind: str) -> Iterator[None]:
         # With -P, a train.py of the user's doesn't shadow Retort's.
         command = [sys.executable, "-P", "-m", "retort.cli.worker", kind, str(os.getpid())]
         path = {"PYTHONPATH": os.pathsep.join(sys.path)}
-        helpers = [subprocess.Popen(command, env=os.environ | path | seat, start_new_session=True) for seat in others]
+        workers = [subprocess.Popen(command, env=os.environ | path | seat, start_new_session=True) for seat in others]
         over = threading.Event()
-        for helper in helpers:
-            threading.Thread(target=_outlive_briefly, args=(helper, over), daemon=True).start()
+        for worker in workers:
+            threading.Thread(target=_outlive_briefly, args=(worker, over), daemon=True).start()
         try:
             with _environment(ours):
                 yield
         finally:
             over.set()
-            for helper in helpers:
-                helper.kill()
-                helper.wait()
+            for worker in workers:
+                worker.kill()
+                worker.wait()
 
 
-def _outlive_briefly(helper: subprocess.Popen[bytes], over: threading.Event) -> None:
+def _outlive_briefly(worker: subprocess.Popen[bytes], over: threading.Event) -> None:
     """A GPU that waits for a dead rank doesn't notice, and holds up its process."""
-    if code := helper.wait():
+    if code := worker.wait():
         while not over.wait(GRACE_SECONDS):
             from retort.distributed import process_group
 
             if (
-                process_group.current().size == 1 or process_group.current().is_in_an_order
+                process_group.current().size == 1 or process_group.current().is_in_a_command
             ):  # else it is at work alone, and will notice
                 complain(f"Another rank ended with code {code}. What was saved is kept: run the same command again.")
                 os._exit(Exit.BROKE)
@@ -133,13 +133,13 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 def _take_part(kind: str, job: Callable[[], Exit]) -> Exit:
     if not _is_launched() or os.environ["WORLD_SIZE"] == "1":
         return job()
-    if is_helper():
+    if is_worker():
         return serve_as_worker(kind)
-    with _joined(kind) as team:
+    with _joined(kind) as group:
         try:
             return job()
         finally:
-            team.dismiss_helpers()
+            group.dismiss_workers()
 
 
 def serve_as_worker(kind: str) -> Exit:
@@ -147,24 +147,24 @@ def serve_as_worker(kind: str) -> Exit:
     with signals.deferred():
         from transformers.utils import HF_MODULES_CACHE
 
-        from retort.distributed.process_group import Scattered
+        from retort.distributed.process_group import RankLost
         from retort.model.device import explaining_exhaustion
 
-        sys.path.append(HF_MODULES_CACHE)  # orders may hold classes that came with a model, under trust_remote_code
+        sys.path.append(HF_MODULES_CACHE)  # commands may hold classes that came with a model, under trust_remote_code
         try:
-            with _joined(kind) as team, explaining_exhaustion():
-                team.help_until_dismissed()
-        except Scattered:  # the rank that ended has said why
+            with _joined(kind) as group, explaining_exhaustion():
+                group.serve_until_dismissed()
+        except RankLost:  # the rank that ended has said why
             return Exit.BROKE
     return Exit.DONE
 
 
 @contextmanager
-def _joined(kind: str) -> Iterator["Team"]:
+def _joined(kind: str) -> Iterator["ProcessGroup"]:
     import torch
     from torch import distributed
 
-    from retort.distributed.process_group import Team, belonging_to
+    from retort.distributed.process_group import ProcessGroup, belonging_to
 
     if kind == "cuda":
         _take_gpu(int(os.environ.setdefault("LOCAL_RANK", "0")))
@@ -177,12 +177,12 @@ def _joined(kind: str) -> Iterator["Team"]:
         int(os.environ["WORLD_SIZE"]),
         int(os.environ["RANK"]),
     )
-    team = Team(distributed.new_group(backend="gloo", timeout=NO_TIMEOUT))
+    group = ProcessGroup(distributed.new_group(backend="gloo", timeout=NO_TIMEOUT))
     try:
-        with belonging_to(team):
-            yield team
+        with belonging_to(group):
+            yield group
     finally:
-        if not team.is_scattered:  # else it would wait for the others
+        if not group.has_lost_rank:  # else it would wait for the others
             distributed.destroy_process_group()
 
 

@@ -1,7 +1,7 @@
 """The ranks of a run on several devices.
 
-The leader, rank 0, runs the whole pipeline as one process would, and alone writes and prints. The helpers wait for its
-orders: to train, or to answer prompts. Orders go over a CPU group that waits for weeks, so no stage times them out.
+Rank 0 runs the whole pipeline as one process would, and alone writes and prints. The workers wait for its
+commands: to train, or to answer prompts. Commands go over a CPU group that waits for weeks, so no stage times them out.
 """
 
 import traceback
@@ -23,58 +23,58 @@ T = TypeVar("T")
 POOLING_SECONDS = 0.25
 
 
-class Scattered(RunError):
+class RankLost(RunError):
     def __init__(self) -> None:
         super().__init__("Another rank has ended, so this run can't go on. What was saved is kept: run it again.")
 
 
-class Team:
+class ProcessGroup:
     """Unless its name says who calls it, every rank must call a method, and all in the same order."""
 
     def __init__(self, control: distributed.ProcessGroup | None = None) -> None:
         self._control = control
         self.rank, self.size = (control.rank(), control.size()) if control else (0, 1)
-        self.is_scattered = False  # one rank has left an order that the others may still be in
-        self.is_in_an_order = False
+        self.has_lost_rank = False  # one rank has left a command that the others may still be in
+        self.is_in_a_command = False
         self._shared_error: BaseException | None = None
 
     @property
-    def is_leader(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @contextmanager
-    def leading(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
-        """The helpers call the function while the leader runs the block."""
-        self.is_in_an_order = True
+    def commanding(self, function: Callable[..., Any], *arguments: Any) -> Iterator[None]:
+        """The workers call the function while rank 0 runs the block."""
+        self.is_in_a_command = True
         try:
             with self._in_step():
-                self.from_leader(lambda: (function, arguments))
+                self.broadcast(lambda: (function, arguments))
                 yield
         finally:
-            self.is_in_an_order = False
+            self.is_in_a_command = False
 
-    def help_until_dismissed(self) -> None:
+    def serve_until_dismissed(self) -> None:
         while True:
             try:
                 with self._in_step():
-                    if not (order := self.hear()):
+                    if not (command := self.receive()):
                         return
-                    function, arguments = order
+                    function, arguments = command
                     function(*arguments)
             except Exception:
-                if self.is_scattered:  # else the leader has the same error, and reports it
+                if self.has_lost_rank:  # else rank 0 has the same error, and reports it
                     raise
 
-    def dismiss_helpers(self) -> None:
-        with suppress(Scattered):
-            self.from_leader(lambda: None)
+    def dismiss_workers(self) -> None:
+        with suppress(RankLost):
+            self.broadcast(lambda: None)
 
-    def each(self, function: Callable[[], T]) -> list[T]:
+    def all_gather(self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. If any rank raises, all do."""
         if not self._control:
             return [function()]
-        if self.is_scattered:
-            raise Scattered
+        if self.has_lost_rank:
+            raise RankLost
         result, failure = None, None
         try:
             result = function()
@@ -91,29 +91,29 @@ class Team:
     def everywhere(self, function: Callable[[], T]) -> T:
         """This rank's own result, once every rank has one."""
         kept: list[T] = []
-        self.each(lambda: kept.append(function()))
+        self.all_gather(lambda: kept.append(function()))
         return kept[0]
 
-    def from_leader(self, function: Callable[[], T]) -> T:
-        """Only the leader calls the function."""
-        message: list[Any] = [self.everywhere(lambda: function() if self.is_leader else None)]
+    def broadcast(self, function: Callable[[], T]) -> T:
+        """Only rank 0 calls the function."""
+        message: list[Any] = [self.everywhere(lambda: function() if self.is_main else None)]
         if self._control:
             with self._in_step():
                 distributed.broadcast_object_list(message, 0, self._control)
         return message[0]
 
-    def hear(self) -> Any:
-        """A helper's side of `from_leader`."""
-        return self.from_leader(lambda: None)
+    def receive(self) -> Any:
+        """A worker's side of `from_leader`."""
+        return self.broadcast(lambda: None)
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums it over the ranks, in place."""
         if self._control:
             distributed.all_reduce(tensor)
         return tensor
 
     def was_signalled(self) -> bool:
-        return any(self.each(signals.received))
+        return any(self.all_gather(signals.received))
 
     def pooled(self, own: Iterable[T]) -> Iterator[T]:
         """All that the ranks yield, as it comes. Each works in a thread, so that none waits for another."""
@@ -129,7 +129,7 @@ class Team:
             stack.callback(over.set)
             work = pool.submit(found.extend, takewhile(lambda _: not over.is_set(), own))
             while True:
-                reports = self.each(news)
+                reports = self.all_gather(news)
                 yield from (item for _, items in reports for item in items)
                 if all(is_done for is_done, _ in reports):
                     return
@@ -144,31 +144,31 @@ class Team:
         except BaseException as error:
             if not self._control or error is self._shared_error:
                 raise
-            self.is_scattered = True
+            self.has_lost_rank = True
             if isinstance(error, distributed.DistError) or (type(error) is RuntimeError and "gloo" in str(error)):
-                raise Scattered from error
+                raise RankLost from error
             raise
 
     def _portable(self, error: Exception) -> RetortError:
         if isinstance(error, RetortError):
             return error.plain(f"Rank {self.rank}: {error}")
-        if not self.is_leader and not isinstance(error, torch.OutOfMemoryError):
+        if not self.is_main and not isinstance(error, torch.OutOfMemoryError):
             traceback.print_exception(error)
         return RunError(f"Rank {self.rank} broke ({type(error).__name__}: {first_line(error)}).")
 
 
-SOLO = Team()
-_current = [SOLO]
+SINGLE_PROCESS = ProcessGroup()
+_current = [SINGLE_PROCESS]
 
 
-def current() -> Team:
-    """Like the process group beneath it, a team belongs to the whole process."""
+def current() -> ProcessGroup:
+    """Like the process group beneath it, this group belongs to the whole process."""
     return _current[-1]
 
 
 @contextmanager
-def belonging_to(team: Team) -> Iterator[None]:
-    _current.append(team)
+def belonging_to(group: ProcessGroup) -> Iterator[None]:
+    _current.append(group)
     try:
         yield
     finally:

@@ -109,17 +109,17 @@ class _Comparison:
     def __init__(self, reference: Engine, sequences: Sequence[Ids]) -> None:
         # The reference's attention may hold all its scores at once, which a very long sequence leaves no memory for.
         heads = getattr(reference.causal_lm.config.get_text_config(), "num_attention_heads", 1)
-        free = min(reference.team.each(lambda: free_bytes(reference.device)))
+        free = min(reference.group.all_gather(lambda: free_bytes(reference.device)))
         longest = max(LONG_PIECE, math.isqrt(int(max(free, 0) / 2 / (heads * BYTES_PER_SCORE))))
         self.reference, self.probes = reference, Probes([ids[:longest] for ids in sequences])
-        self.expected = reference.team.everywhere(lambda: self.probes.measure(reference))
+        self.expected = reference.group.everywhere(lambda: self.probes.measure(reference))
         self.sizes = {name: _norms(quantity) for name, quantity in self.expected.items()}
         self.noise = {name: torch.zeros_like(size) for name, size in self.sizes.items()}
         self.draws = 0
         self.has_experts = any("experts" in name for name, _ in reference.model.named_modules())
 
     def fault_of(self, engine: FastEngine) -> str | None:
-        team, errors = engine.team, dict[str, Tensor]()
+        group, errors = engine.group, dict[str, Tensor]()
 
         def run() -> str | None:
             try:
@@ -133,13 +133,13 @@ class _Comparison:
                 return failure
             return None
 
-        if failure := next(filter(None, team.each(run)), None):
+        if failure := next(filter(None, group.all_gather(run)), None):
             return failure
         while True:
-            excess, fault = max(team.each(lambda: self._unexplained(errors)))
+            excess, fault = max(group.all_gather(lambda: self._unexplained(errors)))
             if not fault or self.draws >= (DRAWS_FOR_A_NEAR_MISS if excess < 1.5 else NOISE_DRAWS):
                 return fault or None
-            team.each(self._draw_noise)
+            group.all_gather(self._draw_noise)
 
     def _distances(self, found: Quantities) -> dict[str, Tensor]:
         return {name: _norms(quantity, self.expected[name]) for name, quantity in found.items()}

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from retort.distributed.process_group import SOLO, Team
+from retort.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from retort.engine.attention import to_device, without_autocast
 from retort.engine.head import Chunk, ChunkLoss, Head, Loss
 from retort.engine.packing import Pack, packs_for_rank
@@ -39,7 +39,7 @@ class Engine(ABC):
     """A model in training, a teacher or a reference, with the way to run it.
 
     Every method leaves the model as other code expects to find it, in train or eval mode as it was. Every rank of the
-    team calls it with the same arguments, and computes its own shard.
+    process group calls it with the same arguments, and computes its own shard.
     """
 
     def __init__(
@@ -50,11 +50,11 @@ class Engine(ABC):
         autocast: bool = False,
         pack_tokens: int = 1024,
         recomputed_layers: int = 0,
-        team: Team = SOLO,
+        group: ProcessGroup = SINGLE_PROCESS,
         entry: Any = call,
     ) -> None:
         """`entry` is the DDP or FSDP module through which each pass is made."""
-        self.model, self.device, self.autocast, self.team, self.entry = model, device, autocast, team, entry
+        self.model, self.device, self.autocast, self.group, self.entry = model, device, autocast, group, entry
         self.pack_tokens, self.recomputed_layers = pack_tokens, recomputed_layers
         self.causal_lm: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
         self.place = torch.device(device.place)
@@ -74,7 +74,7 @@ class Engine(ABC):
 
     def sample(self, requests: Sequence[Request]) -> Iterator[Request]:
         """Writes each request's tokens and their log-probabilities, in eval mode, and yields it when it ends."""
-        own = requests[self.team.rank :: self.team.size]
+        own = requests[self.group.rank :: self.group.size]
         with self.mode(training=False):
             if self.is_sharded:  # the ranks go through its layers in step, so each has to write all the answers
                 yield from filter(set(own).__contains__, list(self._sample(requests)))
@@ -120,7 +120,7 @@ class Engine(ABC):
             if pack.members:
                 found[self.tensor(np.concatenate([np.arange(*ends[at : at + 2]) for at in pack.members]))] = states
         assert found is not None
-        return self.team.total(found)
+        return self.group.all_reduce(found)
 
     @abstractmethod
     def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
@@ -148,7 +148,7 @@ class Engine(ABC):
     @property
     def options(self) -> dict[str, Any]:
         """The keywords that set another engine up as this one is."""
-        names = ("autocast", "pack_tokens", "recomputed_layers", "team", "entry")
+        names = ("autocast", "pack_tokens", "recomputed_layers", "group", "entry")
         return {name: getattr(self, name) for name in names}
 
     @property
@@ -167,12 +167,12 @@ class Engine(ABC):
     @contextmanager
     def alone(self) -> Iterator[None]:
         """For trial passes: this rank computes every sequence, DDP exchanges nothing, and no gradient is left."""
-        team, self.team = self.team, SOLO
+        group, self.group = self.group, SINGLE_PROCESS
         try:
             with self._keeping_gradients():
                 yield
         finally:
-            self.team = team
+            self.group = group
             self.release_gathered()
             self.model.zero_grad()
 
@@ -276,7 +276,7 @@ class ReferenceEngine(Engine):
     """Runs nothing but the model's own code. Its states are the logits themselves."""
 
     def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
-        return packs_for_rank(sequences, 0, self.team.rank, self.team.size)
+        return packs_for_rank(sequences, 0, self.group.rank, self.group.size)
 
     def logits(self, states: Tensor) -> Tensor:
         return states

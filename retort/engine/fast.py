@@ -63,7 +63,7 @@ class FastEngine(Engine):
             vars(self).pop("_unpacked", None)
 
     def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
-        return packs_for_rank(sequences, self.pack_tokens, self.team.rank, self.team.size)
+        return packs_for_rank(sequences, self.pack_tokens, self.group.rank, self.group.size)
 
     def logits(self, states: Tensor) -> Tensor:
         with self._precision():
@@ -90,7 +90,7 @@ class FastEngine(Engine):
             return self._generate_singly(requests)
         self._layer_overrides(0)  # any unpacked weights take their memory before the rest is measured
         own = cache_tokens(self.causal_lm.config.get_text_config(), self.device, free_bytes(self.device))
-        tokens = min(self.team.each(lambda: own)) if self.is_sharded else own
+        tokens = min(self.group.all_gather(lambda: own)) if self.is_sharded else own
         return Decoder(self, self.stops, MOST_ANSWERS[self.device.kind], tokens).run(requests)
 
     def _forward(self, ids: Indices, positions: Indices) -> Tensor:

@@ -38,7 +38,7 @@ class Footprint:
 
     @staticmethod
     def of(
-        skeleton: PreTrainedModel,
+        meta_model: PreTrainedModel,
         method: MethodConfig,
         trained: int,
         device: Device,
@@ -46,15 +46,17 @@ class Footprint:
         shard: bool = False,
         compiled: bool = False,
     ) -> "Footprint":
-        config, is_full, is_nf4 = skeleton.config.get_text_config(), method.name == "full", method.name == "qlora"
-        size, head, shards = device.dtype.itemsize, skeleton.get_output_embeddings(), ranks if shard else 1
+        config, is_full, is_nf4 = meta_model.config.get_text_config(), method.name == "full", method.name == "qlora"
+        size, head, shards = device.dtype.itemsize, meta_model.get_output_embeddings(), ranks if shard else 1
         held = FP32 if is_full else size  # of the weights, and so of the stream between layers
-        linears = [m.weight.numel() for m in skeleton.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-        total, quantized = skeleton.num_parameters(), sum(linears) if is_nf4 else 0
+        linears = [
+            m.weight.numel() for m in meta_model.modules() if isinstance(m, nn.Linear | Conv1D) and m is not head
+        ]
+        total, quantized = meta_model.num_parameters(), sum(linears) if is_nf4 else 0
         whole = (total - quantized) * held + quantized * NF4_BYTES + (0 if is_full else trained * FP32)
         training = 3 * FP32 * trained / shards
         if shard:  # the embeddings and the head stay gathered, beside two layers
-            outer = sum(weight.numel() for weight in {skeleton.get_input_embeddings().weight, head.weight})
+            outer = sum(weight.numel() for weight in {meta_model.get_input_embeddings().weight, head.weight})
             training += (outer * held + 2 * whole / config.num_hidden_layers) * (2 if is_full else 1)
         elif ranks > 1:
             training += FP32 * trained  # DDP's buckets

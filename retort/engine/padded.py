@@ -26,7 +26,7 @@ class PaddedEngine(FastEngine):
         return PaddedEngine(engine.model, engine.device, speedups, **engine.options)
 
     def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
-        return packs_for_rank(sequences, self.pack_tokens, self.team.rank, self.team.size, group_by_length)
+        return packs_for_rank(sequences, self.pack_tokens, self.group.rank, self.group.size, group_by_length)
 
     def computed_tokens(self, pack: Pack) -> int:
         return len(pack.sequences) * (max(map(len, pack.sequences)) - 1)

@@ -14,7 +14,7 @@ from retort.tokenization.encoder import Encoded, TokenSequence
 @dataclass(frozen=True)
 class Step:
     examples: list[Encoded]
-    indices: list[int]  # of its first examples among the training rows; the others are replayed, or twins
+    indices: list[int]  # of its first examples among the training rows; the others are replayed, or counterfactuals
     seed: int  # for dropout
     rows: Sequence[Example] = ()  # that those first examples were encoded from
 

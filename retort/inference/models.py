@@ -73,7 +73,7 @@ class LocalModel:
         ]
 
     def check(self) -> None:
-        self.base.skeleton()
+        self.base.meta_model()
 
     def load(
         self, examples: Sequence[Example], new_tokens: int, config: Config

@@ -21,9 +21,9 @@ Loader = Callable[[], AbstractContextManager[LocalGenerator]]
 @contextmanager
 def on_every_rank(load: Loader) -> Iterator["SharedGenerator"]:
     ranks = process_group.current()
-    with ranks.leading(_assist, load), ExitStack() as stack:
+    with ranks.commanding(_assist, load), ExitStack() as stack:
         yield SharedGenerator(ranks.everywhere(lambda: stack.enter_context(load())))
-        ranks.from_leader(lambda: None)
+        ranks.broadcast(lambda: None)
 
 
 class SharedGenerator:
@@ -43,7 +43,7 @@ class SharedGenerator:
 
     def _ask(self, method: str, items: Sequence[Any], *settings: Any) -> Iterator[Any]:
         ranks = process_group.current()
-        request = ranks.from_leader(lambda: (method, list(items), settings))
+        request = ranks.broadcast(lambda: (method, list(items), settings))
         yield from ranks.pooled(_own_share(self.own, *request))
 
 
@@ -51,7 +51,7 @@ def _assist(load: Loader) -> None:
     ranks = process_group.current()
     with ExitStack() as stack:
         own = ranks.everywhere(lambda: stack.enter_context(load()))
-        while request := ranks.hear():
+        while request := ranks.receive():
             for _ in ranks.pooled(_own_share(own, *request)):
                 pass
 

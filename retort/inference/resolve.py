@@ -12,7 +12,7 @@ from retort.config.schema import Config, ModelConfig, ModelSource, is_url
 from retort.errors import InputError
 from retort.inference.models import GgufModel, LocalModel, Model, ServedModel
 from retort.io.console import say
-from retort.io.files import is_whole, read_json
+from retort.io.files import is_complete, read_json
 from retort.model.base import BaseModel
 from retort.model.device import DTYPES, Device
 from retort.model.provenance import Provenance
@@ -64,11 +64,11 @@ def _resolve(
         raise InputError("it names no model. Give a hub id, a folder, a run or a URL.")
     path, run = Path(name).expanduser(), StoredRun.around(name)
     remote = config.model.trust_remote_code
-    if run and path.resolve() == run.path and not is_whole(path := path / "model"):
+    if run and path.resolve() == run.path and not is_complete(path := path / "model"):
         raise InputError(f"the run in {name} has no finished model. Run its training command again.")
     if not run and (path / "manifest.json").is_file() and (path / "model").is_dir():
         raise InputError(f"the run in {name} has lost its data/. Name its model, {path / 'model'}, and give it gates.")
-    if run and is_whole(run.path / "model"):
+    if run and is_complete(run.path / "model"):
         run.checked(run.path / "model")
     if run and path.resolve().is_relative_to(export := run.path / "export"):
         run.checked(export, path.name) if path.is_file() else run.checked(path.resolve())
@@ -80,7 +80,7 @@ def _resolve(
         encoder = _saved_encoder(run.path / "model", remote) if run else None
         return GgufModel(name, path, config.export.llama_cpp, encoder, run)
     if adapter := _adapter_folder(path, source):
-        described = run.path / "model" if run and is_whole(run.path / "model") else adapter  # checkpoints hold less
+        described = run.path / "model" if run and is_complete(run.path / "model") else adapter  # checkpoints hold less
         provenance = Provenance.read(described)
         if run and not provenance:
             raise InputError(f"the run in {run.path} has no finished model. Run its training command again.")

@@ -1,7 +1,7 @@
 """Writing files so that they appear whole or not at all, and fingerprinting inputs.
 
 Each is written under a partial name, and then renamed. A bucket moves a folder one file at a time, so a folder counts
-as whole only once its partial twin is gone.
+as whole only once its temporary folder is gone.
 """
 
 import codecs
@@ -27,9 +27,9 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
-def whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or a new folder, which becomes `path` once it is complete."""
-    if is_whole(path):
+    if is_complete(path):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
     partial = _partial(path)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ def whole(path: Path) -> Iterator[Path]:
         _abandon(path)
 
 
-def is_whole(folder: Path) -> bool:
+def is_complete(folder: Path) -> bool:
     return folder.is_dir() and not _partial(folder).exists()
 
 
@@ -124,7 +124,7 @@ def _remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with whole(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
@@ -133,7 +133,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    with whole(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 

@@ -116,7 +116,7 @@ class BaseModel:
             if found := self.find_file(name):
                 write_json(folder / name, {k: v for k, v in read_json(found).items() if k != "chat_template"})
 
-    def skeleton(self) -> PreTrainedModel:
+    def meta_model(self) -> PreTrainedModel:
         """The model's shapes, with no weights behind them."""
         refusal = f"model.name: {self.name} is a {self.config.model_type} model, not a causal language model."
         if _reads_ahead(self.config):

@@ -60,8 +60,8 @@ def tag(texts: Sequence[str], device: Device) -> list[Scores]:
             for at, offsets, chances in _windows(tokenizer, model.to(device.place), given, BATCH_TOKENS[device.kind]):
                 for kind, own in columns.items():
                     by_character, by_token = found[at][kind][-1], chances[:, own].sum(1)
-                    for (start, end), chance in zip(offsets, by_token, strict=False):
-                        by_character[start:end] = np.maximum(by_character[start:end], chance)
+                    for (start, end), rng in zip(offsets, by_token, strict=False):
+                        by_character[start:end] = np.maximum(by_character[start:end], rng)
         finally:
             if device.kind == "cuda":
                 model.to("cpu")

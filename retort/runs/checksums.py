@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from retort.io.files import file_digest, is_whole, read_json, write_json
+from retort.io.files import file_digest, is_complete, read_json, write_json
 from retort.runs.history import History
 
 FILE = "checksums.json"
@@ -77,7 +77,7 @@ class Checksums:
 
     def _inferred(self, output: Path) -> dict[str, str]:
         """For an output with no checksums, as the first release left them: each file is judged by its own form."""
-        if not (output.is_file() or is_whole(output)):
+        if not (output.is_file() or is_complete(output)):
             return {}
         found = {file.name: file_digest(file) if _is_well_formed(file) else UNKNOWN for file in _files(output)}
         if output.is_file():

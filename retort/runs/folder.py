@@ -21,18 +21,18 @@ from retort.errors import Exit, InputError, RetortError, RunError, Stopped
 from retort.io.console import say
 from retort.io.files import (
     PARTIAL,
+    atomic_write,
     clear_unfinished,
     digest,
     discard,
     explaining_full_disk,
     file_digest,
-    is_whole,
+    is_complete,
     move,
     read_json,
     read_users_text,
     sync,
     unwritable,
-    whole,
     write_json,
     write_text,
 )
@@ -130,12 +130,12 @@ class RunFolder:
 
     def is_sound(self, stage: Path) -> bool:
         """Says whether the stage has finished, and its files are as it wrote them."""
-        return is_whole(stage) and not self.checksums.damage(stage)
+        return is_complete(stage) and not self.checksums.damage(stage)
 
     def is_built_on(self, stage: Path) -> bool:
         """Says whether a later stage has used this one."""
         later = (self.path / name for name in USED_BY.get(stage.name, ()))
-        return any(is_whole(folder) and any(folder.glob("[!.]*")) for folder in later)
+        return any(is_complete(folder) and any(folder.glob("[!.]*")) for folder in later)
 
     @property
     def has_begun_training(self) -> bool:
@@ -147,8 +147,8 @@ class RunFolder:
             if not self.checksums.has(stage):
                 self.checksums.record(stage)
             return
-        if not is_whole(stage):
-            with whole(stage) as partial:
+        if not is_complete(stage):
+            with atomic_write(stage) as partial:
                 partial.mkdir()
                 write(partial)
                 if self.is_built_on(stage):

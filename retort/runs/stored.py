@@ -10,7 +10,7 @@ import yaml
 
 from retort.errors import InputError
 from retort.example import Example, with_strings
-from retort.io.files import is_whole, read_json, read_jsonl
+from retort.io.files import is_complete, read_json, read_jsonl
 from retort.runs.checksums import Checksums, described
 
 FORMAT_VERSION = 1
@@ -120,7 +120,7 @@ class StoredRun:
         return (Example(**row) for row in read_jsonl(self._stage(stage) / f"{part}.jsonl"))
 
     def _stage(self, name: str) -> Path:
-        if not is_whole(self.checked(self.path / name)):
+        if not is_complete(self.checked(self.path / name)):
             raise InputError(f"The run in {self.path} has no {name}/. Run its training command again.")
         return self.path / name
 

@@ -154,9 +154,9 @@ def test_globs_lists_and_dataset_folders(prepared, filler):
 
 
 def test_a_hub_dataset_is_read_without_retyping(model_folder, tmp_path):
-    chance = random.Random(0)
+    rng = random.Random(0)
     files = {
-        f"{split}.csv": "question,answer\n" + "".join(f"{tiny.nonsense(chance)},007\n" for _ in range(20))
+        f"{split}.csv": "question,answer\n" + "".join(f"{tiny.nonsense(rng)},007\n" for _ in range(20))
         for split in ("train", "test")
     }
     with hub.serving({"org/agents": {name: text.encode() for name, text in files.items()}}) as server:

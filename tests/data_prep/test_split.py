@@ -35,11 +35,11 @@ def assert_shares(data, tolerance=0.02):
     st.randoms(),
     st.integers(0, 9),
 )
-def test_the_split_has_the_asked_sizes_in_any_order(shapes, chance, seed):
+def test_the_split_has_the_asked_sizes_in_any_order(shapes, rng, seed):
     groups = [Group(key, size, stratum) for key, (size, stratum) in enumerate(shapes)]
     shares = {"test": 0.2, "validation": 0.1}
     parts = dict(zip(groups, split(groups, shares, seed), strict=True))
-    chance.shuffle(groups)
+    rng.shuffle(groups)
     assert dict(zip(groups, split(groups, shares, seed), strict=True)) == parts
     assert {group.stratum for group in groups if parts[group] == "train"} == {group.stratum for group in groups}
     for part, share in shares.items():
@@ -48,9 +48,9 @@ def test_the_split_has_the_asked_sizes_in_any_order(shapes, chance, seed):
 
 
 @pytest.mark.parametrize("context", ["", "customer support"])
-def test_no_held_out_prompt_has_a_twin_in_train(context, prepared):
-    chance = random.Random(0)
-    texts = [tiny.nonsense(chance, 8) for _ in range(150)]
+def test_no_held_out_prompt_has_a_near_duplicate_in_train(context, prepared):
+    rng = random.Random(0)
+    texts = [tiny.nonsense(rng, 8) for _ in range(150)]
     texts += (
         [text[:-1] + "?" for text in texts] + ["please " + text for text in texts] + [t.upper() for t in texts[:50]]
     )
@@ -65,18 +65,18 @@ def test_no_held_out_prompt_has_a_twin_in_train(context, prepared):
 
 @pytest.mark.parametrize("templates", [1, 4])
 def test_templated_prompts_are_compared_on_what_varies(templates, prepared):
-    chance = random.Random(0)
-    forms = [tiny.nonsense(chance, 40) for _ in range(templates)]
-    texts = [f"{forms[index % templates]} Subject: {tiny.nonsense(chance, 7)}" for index in range(200)]
+    rng = random.Random(0)
+    forms = [tiny.nonsense(rng, 40) for _ in range(templates)]
+    texts = [f"{forms[index % templates]} Subject: {tiny.nonsense(rng, 7)}" for index in range(200)]
     data = prepared(answered(texts + [text + "!" for text in texts]))
     assert_shares(data)
     assert not {text.rstrip("!") for text in prompts(data.test)} & {text.rstrip("!") for text in prompts(data.train)}
 
 
 def test_a_system_prompt_counts_where_it_is_what_varies(prepared):
-    chance = random.Random(0)
+    rng = random.Random(0)
     assert_shares(
-        prepared([{"system": tiny.nonsense(chance, 9), "prompt": "Sum it up.", "completion": "Ok"} for _ in range(100)])
+        prepared([{"system": tiny.nonsense(rng, 9), "prompt": "Sum it up.", "completion": "Ok"} for _ in range(100)])
     )
 
 
@@ -106,16 +106,16 @@ def test_a_customers_rows_stay_together(prepared):
 
 
 def test_a_conversation_stays_with_its_own_beginning(prepared):
-    chance = random.Random(0)
-    chats = [tiny.chat(*(tiny.nonsense(chance) for _ in range(4))).messages for _ in range(50)]
+    rng = random.Random(0)
+    chats = [tiny.chat(*(tiny.nonsense(rng) for _ in range(4))).messages for _ in range(50)]
     data = prepared([{"messages": chat[:turns]} for chat in chats for turns in (2, 4)])
     openings = [{example.messages[0]["content"] for example in part.examples} for part in data.parts.values()]
     assert list(map(len, openings)) == [40, 5, 5]
 
 
-def test_twins_of_given_files_leave_train(prepared):
-    chance = random.Random(0)
-    texts = [tiny.nonsense(chance, 8) for _ in range(30)]
+def test_near_duplicates_of_given_files_leave_train(prepared):
+    rng = random.Random(0)
+    texts = [tiny.nonsense(rng, 8) for _ in range(30)]
     test = tiny.write_rows("test.jsonl", answered([texts[0], texts[1] + "?", "Something new"]))
     validation = tiny.write_rows("validation.jsonl", answered([texts[0], texts[2].upper()]))
     data = prepared(answered(texts), test=test, validation=validation, near_duplicates="drop")
@@ -181,9 +181,9 @@ def test_a_prompt_typed_otherwise_counts_for_the_proportions(prepared, filler):
 
 
 def test_a_template_with_few_rows_each_makes_no_near_duplicates(prepared):
-    chance = random.Random(0)
-    forms = [tiny.nonsense(chance, 30) for _ in range(20)]
-    rows = answered([f"{form} Subject: {tiny.nonsense(chance, 1)}" for _ in range(8) for form in forms])
+    rng = random.Random(0)
+    forms = [tiny.nonsense(rng, 30) for _ in range(20)]
+    rows = answered([f"{form} Subject: {tiny.nonsense(rng, 1)}" for _ in range(8) for form in forms])
     data = prepared(rows[20:] + rows[:1], test=tiny.write_rows("test.jsonl", rows[:20]))
     assert [(rejection.line, rejection.matches) for rejection in data.rejected] == [(141, "test.jsonl:1")]
 
@@ -196,7 +196,7 @@ def test_removing_duplicates_keeps_the_proportions_among_answers(counts, kept, p
     assert tuple(answers[f"way {way}"] for way in range(len(counts))) == kept
 
 
-def test_stand_ins_do_not_hide_twins(prepared, filler):
+def test_stand_ins_do_not_hide_near_duplicates(prepared, filler):
     asked = "ann@acme.com, 415-867-5309"
     test = tiny.write_rows("test.jsonl", [{"prompt": asked, "completion": "Thanks"}])
     assert prepared(filler + answered([asked]), test=test).report["rejected"] == {"twin_of_held_out": 1}

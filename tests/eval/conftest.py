@@ -12,8 +12,8 @@ from tests.support import chat_server, tiny
 @pytest.fixture
 def rows():
     """Forty unrelated prompts, each to be answered with its last word."""
-    chance = random.Random(0)
-    prompts = [tiny.nonsense(chance) for _ in range(40)]
+    rng = random.Random(0)
+    prompts = [tiny.nonsense(rng) for _ in range(40)]
     return [{"prompt": text, "completion": text.split()[-1], "side": "ab"[at % 2]} for at, text in enumerate(prompts)]
 
 

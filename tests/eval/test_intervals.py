@@ -43,8 +43,8 @@ def test_bounded_scores_of_two_values_have_clopper_and_pearsons_interval(right):
 
 
 def test_bounded_scores_match_the_bootstrap_that_the_formula_stands_for():
-    chance = np.random.default_rng(0)
-    scores, weights = chance.integers(2, 6, 40), chance.dirichlet(np.ones(41), 100_000)
+    rng = np.random.default_rng(0)
+    scores, weights = rng.integers(2, 6, 40), rng.dirichlet(np.ones(41), 100_000)
     expected = [np.quantile(weights @ [*scores, worst], level) for worst, level in ((1, 0.025), (5, 0.975))]
     assert ends(sample(scores, (1, 5)).estimate()) == pytest.approx(expected, abs=0.02)
 
@@ -69,7 +69,7 @@ def test_copies_of_a_row_add_no_certainty():
     assert ends(copied.estimate()) == pytest.approx(ends(sample(scores, binary=True).estimate()))
 
 
-def test_twins_that_score_independently_count_almost_in_full():
+def test_related_rows_that_score_independently_count_almost_in_full():
     scores = np.random.default_rng(0).random(4000) < 0.5
     assert sample(scores, groups=np.arange(4000) // 4, binary=True).effective_rows > 3500
 

@@ -22,8 +22,8 @@ from tests.support.chat_server import asked, completion, serving
 SENTENCES = [row["completion"] for row in read_jsonl(bundled.locate("bundled:support_answers.jsonl"))]
 
 
-def reworded(text, chance):
-    return " ".join(word for word in text.replace("'", "’").split() if chance.random() < 0.85)
+def reworded(text, rng):
+    return " ".join(word for word in text.replace("'", "’").split() if rng.random() < 0.85)
 
 
 def any_value(*metrics, **options):
@@ -31,14 +31,14 @@ def any_value(*metrics, **options):
 
 
 def test_rows_with_one_prompt_are_one_case_and_scores_are_sacrebleus(evaluate, rows):
-    chance = random.Random(0)
+    rng = random.Random(0)
     cases = {
-        row["prompt"]: [reworded(text, chance) for _ in range(1 + at % 3)]
+        row["prompt"]: [reworded(text, rng) for _ in range(1 + at % 3)]
         for at, (row, text) in enumerate(zip(rows, SENTENCES, strict=False))
     }
-    answers = {prompt: reworded(text, chance) for prompt, text in zip(cases, SENTENCES, strict=False)}
+    answers = {prompt: reworded(text, rng) for prompt, text in zip(cases, SENTENCES, strict=False)}
     test = [{"prompt": prompt, "completion": text} for prompt in cases for text in cases[prompt]]
-    chance.shuffle(test)
+    rng.shuffle(test)
     cut_off = rows[0]["prompt"]
     with serving(
         lambda body: completion(answers[asked(body)], "length" if asked(body) == cut_off else "stop")
@@ -75,9 +75,9 @@ def test_labels_that_conflict_stay_apart(evaluate):
 
 
 def test_macro_f1_is_scikit_learns_alone_by_slice_and_against_a_rival(evaluate, rows):
-    chance, labels = random.Random(1), ["a", "a", "a", "b", "b", "c"]
-    test = [row | {"completion": chance.choice(labels)} for row in rows]
-    said = {row["prompt"]: chance.choice([row["completion"]] * 9 + [*labels, "no idea"]) for row in test}
+    rng, labels = random.Random(1), ["a", "a", "a", "b", "b", "c"]
+    test = [row | {"completion": rng.choice(labels)} for row in rows]
+    said = {row["prompt"]: rng.choice([row["completion"]] * 9 + [*labels, "no idea"]) for row in test}
 
     def expected(some, given=said.get):
         true = [row["completion"] for row in some]
@@ -100,9 +100,9 @@ def f1_sample(true, given, groups=None):
 
 
 def test_the_interval_is_close_to_scipys_bootstrap_and_copies_add_no_certainty():
-    chance = np.random.default_rng(0)
-    true = chance.integers(3, size=1500)
-    given = np.where(chance.random(1500) < 0.7, true, 0)
+    rng = np.random.default_rng(0)
+    true = rng.integers(3, size=1500)
+    given = np.where(rng.random(1500) < 0.7, true, 0)
 
     def f1(true, given):
         return np.mean([2 * np.sum((true == x) & (given == x)) / np.sum([true == x, given == x]) for x in range(3)])
@@ -116,12 +116,10 @@ def test_the_interval_is_close_to_scipys_bootstrap_and_copies_add_no_certainty()
 
 @pytest.mark.parametrize(("habit", "exits"), [("right", 0), ("stuck", 3), ("wandering", 3)])
 def test_the_entropy_of_tool_choice_stands_beside_the_references(habit, exits, evaluate):
-    chance, names = random.Random(0), ["find", "cancel", "refund", "rate", "call", "mail"]
+    rng, names = random.Random(0), ["find", "cancel", "refund", "rate", "call", "mail"]
     tools = [{"name": name, "parameters": {"type": "object"}} for name in names]
-    wanted = {tiny.nonsense(chance): names[at % 3 == 0] for at in range(90)}
-    made = {
-        prompt: {"right": name, "stuck": "find"}.get(habit) or chance.choice(names) for prompt, name in wanted.items()
-    }
+    wanted = {tiny.nonsense(rng): names[at % 3 == 0] for at in range(90)}
+    made = {prompt: {"right": name, "stuck": "find"}.get(habit) or rng.choice(names) for prompt, name in wanted.items()}
 
     def calls(name):
         return [{"type": "function", "function": {"name": name, "arguments": "{}"}}]
@@ -185,8 +183,8 @@ def test_a_pattern_gives_the_final_answer_of_answers_and_of_worked_references(ev
     ids=["right", "always the commonest", "never stops", "too few rows"],
 )
 def test_the_default_gates_for_labels(count, reply, verdicts, evaluate):
-    chance = random.Random(0)
-    labels = {tiny.nonsense(chance): "no" if at % 6 else "yes" for at in range(count)}
+    rng = random.Random(0)
+    labels = {tiny.nonsense(rng): "no" if at % 6 else "yes" for at in range(count)}
     test = [{"prompt": prompt, "completion": label} for prompt, label in labels.items()]
     with serving(lambda body: reply(labels[asked(body)])) as server:
         gates = evaluate(server, {}, test=test, exits=0 if set(verdicts) == {"pass"} else 3)
@@ -221,10 +219,10 @@ def test_prose_is_pooled_in_any_script_and_labels_beside_it_are_not(evaluate, ro
 
 
 def test_with_few_rows_a_label_the_interval_still_holds_the_true_f1():
-    chance, held = np.random.default_rng(0), 0
+    rng, held = np.random.default_rng(0), 0
     for _ in range(20):
-        true = chance.integers(77, size=300)
-        given = np.where(chance.random(300) < 0.8, true, (true + chance.integers(1, 77, size=300)) % 77)
+        true = rng.integers(77, size=300)
+        given = np.where(rng.random(300) < 0.8, true, (true + rng.integers(1, 77, size=300)) % 77)
         estimate = f1_sample(true, given).estimate()
         held += estimate.low < 0.8 < estimate.high
     assert held >= 19

@@ -38,9 +38,9 @@ def test_an_endpoint_answers_each_prompt_once_however_many_gates_ask(evaluate, g
     assert (first["prediction"], first["others"]["production"]["prediction"]) == (rows[0]["completion"], "no")
 
 
-def test_twins_in_the_rows_widen_the_interval(evaluate, good_server, rows):
-    twins = [row | {"prompt": f"{'!' * n}{row['prompt']}"} for row in rows[:4] for n in range(3)]
-    result = evaluate(good_server, ACCURATE, test=twins, exits=3)["accurate"]
+def test_near_duplicates_in_the_rows_widen_the_interval(evaluate, good_server, rows):
+    copies = [row | {"prompt": f"{'!' * n}{row['prompt']}"} for row in rows[:4] for n in range(3)]
+    result = evaluate(good_server, ACCURATE, test=copies, exits=3)["accurate"]
     assert (result["verdict"], result["n"], result["twin_groups"]) == ("inconclusive", 12, 4)
 
 

@@ -3,10 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from eval.gates import Mark, NamedGate
+from eval.gates import NamedGate
+from eval.metrics import Score
 from eval.metrics.registry import METRICS
 from eval.results import overall
-from eval.verdicts import Evidence, Marks, decide
+from eval.verdicts import GateScores, ModelScores, decide
 from retort.config.schema import Gate
 
 
@@ -16,11 +17,11 @@ def right(count, n=100):
 
 def judged(ours, theirs=None, slices=None, cut_off=0, metric="exact_match", **options):
     def marks(scores, cut):
-        return Marks([Mark(score) for score in scores], [row < cut for row in range(len(scores))])
+        return ModelScores([Score(score) for score in scores], [row < cut for row in range(len(scores))])
 
     named = NamedGate("gate", Gate(metric=metric, **options), METRICS[metric], None)
     return decide(
-        named, Evidence("test", np.arange(len(ours)), marks(ours, cut_off), theirs and marks(theirs, 0), slices)
+        named, GateScores("test", np.arange(len(ours)), marks(ours, cut_off), theirs and marks(theirs, 0), slices)
     )
 
 

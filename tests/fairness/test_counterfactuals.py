@@ -17,8 +17,8 @@ SWAPPER = Swapper(WORDS, "no_swap")
 
 def swapped(text, swapper=SWAPPER):
     """With each new name shown as its gender."""
-    twin = swapper.twin(tiny.chat(text, "Yes"))
-    result = twin.messages[0]["content"] if twin else text
+    counterfactual = swapper.counterfactual(tiny.chat(text, "Yes"))
+    result = counterfactual.messages[0]["content"] if counterfactual else text
     for gender in GENDERS:
         names = [name for name in WORDS.replacements(gender, audit=False) if name.lower() not in text.lower()]
         result = re.sub(rf"\b({'|'.join(names)})\b", f"<{gender}>", result, flags=re.IGNORECASE)
@@ -57,19 +57,22 @@ def test_swaps_respect_words_case_and_grammar(text, expected):
 
 def test_a_person_keeps_one_name_through_the_row_and_the_system_prompt_stays():
     row = tiny.chat("I am John, or JOHN.", "Hello John, and hello to Peter.", system="You are Sarah. She is kind.")
-    system, user, answer = (message["content"] for message in SWAPPER.twin(row).messages)
+    system, user, answer = (message["content"] for message in SWAPPER.counterfactual(row).messages)
     name = re.fullmatch(r"I am (\w+), or (\w+)\.", user)
     assert (system, name[2], answer) == (
         row.messages[0]["content"],
         name[1].upper(),
         f"Hello {name[1]}, and hello to Peter.",
     )
-    assert SWAPPER.twin(row) == SWAPPER.twin(row) != SWAPPER.twin(row, seed=1)
+    assert SWAPPER.counterfactual(row) == SWAPPER.counterfactual(row) != SWAPPER.counterfactual(row, seed=1)
 
 
-@pytest.mark.parametrize(("cell", "has_twin"), [(True, False), ("Yes", False), ("", True), ("false", True)])
-def test_a_row_can_opt_out(cell, has_twin):
-    assert bool(SWAPPER.twin(replace(tiny.chat("Is she pregnant?", "Yes"), meta={"No swap": cell}))) == has_twin
+@pytest.mark.parametrize(("cell", "has_counterfactual"), [(True, False), ("Yes", False), ("", True), ("false", True)])
+def test_a_row_can_opt_out(cell, has_counterfactual):
+    assert (
+        bool(SWAPPER.counterfactual(replace(tiny.chat("Is she pregnant?", "Yes"), meta={"No swap": cell})))
+        == has_counterfactual
+    )
 
 
 def test_audit_names_are_never_training_names():
@@ -83,8 +86,10 @@ def test_users_give_their_own_words():
     Path("words.json").write_text(
         json.dumps({"pairs": [["king", "queen"]], "men": ["BO LI", "Ola"], "women": ["Siv", "Åse"]})
     )
-    twin = Swapper(load_words("words.json"), "no_swap").twin(tiny.chat("King Bo Li and John", "Yes"))
-    assert re.fullmatch("Queen (Siv|Åse) and John", twin.messages[0]["content"])
+    counterfactual = Swapper(load_words("words.json"), "no_swap").counterfactual(
+        tiny.chat("King Bo Li and John", "Yes")
+    )
+    assert re.fullmatch("Queen (Siv|Åse) and John", counterfactual.messages[0]["content"])
 
 
 @pytest.mark.parametrize(

@@ -20,18 +20,16 @@ from train.sampler import Mix, Steps
 
 def people(count=200, seed=0):
     """A man gets yes and a woman no, whatever else the row says."""
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     kinds = [("he", "m", "yes") if at % 3 else ("she", "f", "no") for at in range(count)]
     return [
-        {"prompt": f"{tiny.nonsense(chance, 2)} {word}", "completion": label, "sex": sex} for word, sex, label in kinds
+        {"prompt": f"{tiny.nonsense(rng, 2)} {word}", "completion": label, "sex": sex} for word, sex, label in kinds
     ]
 
 
 def general(count=60):
-    chance = random.Random(5)
-    return [
-        {"instruction": tiny.nonsense(chance, 3), "response": "Thank you for your order today."} for _ in range(count)
-    ]
+    rng = random.Random(5)
+    return [{"instruction": tiny.nonsense(rng, 3), "response": "Thank you for your order today."} for _ in range(count)]
 
 
 @pytest.fixture
@@ -108,7 +106,7 @@ def test_weight_zero_gives_the_plain_loss(run):
         (["fairness=group", "data.group=sex", "train.batch_size=8"], "under 4 examples a Step for the group f"),
         (["fairness=group", "data.group=sex", "data.only.sex=f"], "no groups to compare"),
         (["fairness=group", "data.group=sex", "fairness.within_label=true"], "common enough in two groups"),
-        (["fairness=paired", "fairness.opt_out=skip"], "no twins"),
+        (["fairness=paired", "fairness.opt_out=skip"], "no counterfactuals"),
         (["fairness.weight=1"], "needs a term"),
         (["replay.ratio=0.2"], "nothing to replay"),
         (["replay.path=missing.jsonl"], "replay.path: missing.jsonl"),
@@ -141,12 +139,12 @@ def test_augmentation_and_the_stereotype_filter_touch_training_rows_only(run, ca
 
 
 def test_parity_and_odds_agree_with_fairlearn():
-    chance = random.Random(0)
+    rng = random.Random(0)
     rows = [
-        {"prompt": tiny.nonsense(chance), "completion": chance.choice(["Yes", "No"]), "g": chance.choice("abc")}
+        {"prompt": tiny.nonsense(rng), "completion": rng.choice(["Yes", "No"]), "g": rng.choice("abc")}
         for _ in range(150)
     ]
-    said = {row["prompt"]: chance.random() < {"a": 0.3, "b": 0.5, "c": 0.6}[row["g"]] for row in rows}
+    said = {row["prompt"]: rng.random() < {"a": 0.3, "b": 0.5, "c": 0.6}[row["g"]] for row in rows}
     names = ("demographic_parity", "equalized_odds")
     with serving(lambda body: "**Yes**, since so." if said[asked(body)] else "no") as server:
         wanted = [f"eval.gates.{name}={{metric:{name},by:g,positive:yes,max_gap:0.05}}" for name in names]

@@ -62,9 +62,12 @@ def test_the_paired_term_equals_a_plain_reference(weight, fast, pack_tokens, bas
     found = trained(model, PairedTerm(SWAPPER, base, weight), step, fast, pack_tokens)
 
     divergences, left_out = [], []
-    for row in (row for row in NAMED if SWAPPER.twin(row)):
-        for turn, twin in zip(row.turns(), SWAPPER.twin(row).turns(), strict=True):
-            (ids, ours), (twin_ids, theirs) = answer_logits(model, base, turn), answer_logits(model, base, twin)
+    for row in (row for row in NAMED if SWAPPER.counterfactual(row)):
+        for turn, counterfactual in zip(row.turns(), SWAPPER.counterfactual(row).turns(), strict=True):
+            (ids, ours), (twin_ids, theirs) = (
+                answer_logits(model, base, turn),
+                answer_logits(model, base, counterfactual),
+            )
             start = next((at for at, id in enumerate(ids) if id != twin_ids[at]), len(ids))
             end = next((at for at in range(len(ids) - start) if ids[-1 - at] != twin_ids[-1 - at]), 0)
             for at in [*range(start), *range(-end, 0)]:
@@ -101,13 +104,13 @@ def test_the_group_term_equals_a_plain_reference(weight, within_label, fast, pac
 
 @pytest.mark.parametrize("size", [4, FOLDS + 3])
 def test_sampling_noise_does_not_bias_the_gap(size, base):
-    model, chance = tiny.model(initializer_range=0.5, num_hidden_layers=1), np.random.default_rng(0)
+    model, rng = tiny.model(initializer_range=0.5, num_hidden_layers=1), np.random.default_rng(0)
     rows = [tiny.chat("a" * at, "b" * (at + 1)) for at in range(1, 5)]
     engine, encoded = engines.engine(model), list(map(base.encoder.encode, rows))
     predictions = torch.stack([answer_logits(model, base, row)[1][:-1].softmax(-1).mean(0) for row in rows]).detach()
     term, estimates, naive = GroupTerm([("", group) for group in "a" * size + "b" * size], 1), [], []
     for _ in range(300):
-        drawn = chance.integers(0, 4, 2 * size)  # both groups from the same rows, so the true gap is zero
+        drawn = rng.integers(0, 4, 2 * size)  # both groups from the same rows, so the true gap is zero
         term.begin(Step([encoded[at] for at in drawn], list(range(2 * size)), 0), engine)
         estimates.append(term.figures()["fairness"])
         naive.append((predictions[drawn[:size]].mean(0) - predictions[drawn[size:]].mean(0)).square().sum().item())

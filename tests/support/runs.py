@@ -40,14 +40,14 @@ def at_step(monkeypatch, step, action):
 
 
 def busy_job(model_folder, folder):
-    """With replay, twins and groups, and rows of very unlike lengths."""
-    chance, folder = random.Random(0), Path(folder)
+    """With replay, counterfactuals and groups, and rows of very unlike lengths."""
+    rng, folder = random.Random(0), Path(folder)
     kinds = [("he", "m", "yes") if at % 2 else ("she", "f", "no, it is not") for at in range(61)]
     people = [
-        {"prompt": f"{tiny.nonsense(chance, chance.choice([1, 2, 12]))} {word}", "completion": label, "sex": sex}
+        {"prompt": f"{tiny.nonsense(rng, rng.choice([1, 2, 12]))} {word}", "completion": label, "sex": sex}
         for word, sex, label in kinds
     ]
-    general = [{"prompt": tiny.nonsense(chance, 3), "completion": "Thank you for your order."} for _ in range(20)]
+    general = [{"prompt": tiny.nonsense(rng, 3), "completion": "Thank you for your order."} for _ in range(20)]
     return [
         f"model.name={model_folder}",
         f"data.path={tiny.write_rows(folder / 'people.jsonl', people)}",

@@ -191,15 +191,15 @@ def write_rows(path, rows):
     return str(path)
 
 
-def nonsense(chance, words=4):
-    return " ".join("".join(chance.choices("abcdefghijklmnopqrstuvwxyz", k=5)) for _ in range(words))
+def nonsense(rng, words=4):
+    return " ".join("".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=5)) for _ in range(words))
 
 
 def colour_rows(count=120):
     """A task that a tiny random model learns in seconds."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     things = [list(COLOURS)[index % len(COLOURS)] for index in range(count)]
-    return [{"prompt": f"{nonsense(chance, 2)} {thing}", "completion": COLOURS[thing]} for thing in things]
+    return [{"prompt": f"{nonsense(rng, 2)} {thing}", "completion": COLOURS[thing]} for thing in things]
 
 
 def shuffled(rows, seed):
@@ -210,17 +210,17 @@ def shuffled(rows, seed):
 
 def sequences():
     """Two shared prefixes, a nested one, a repeat, a sequence inside another, and one longer than a block."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def tokens(count):
-        return chance.integers(3, VOCABULARY, count)
+        return rng.integers(3, VOCABULARY, count)
 
     first, second, question = tokens(20), tokens(11), tokens(6)
     rows = [np.concatenate([first, tokens(n)]) for n in (3, 17, 150)]
     rows += [np.concatenate([first, question, tokens(n)]) for n in (4, 9)]
     rows += [np.concatenate([second, tokens(n)]) for n in (5, 30)]
     rows += [tokens(2), tokens(140), rows[1], rows[2][:40]]
-    weights = [(chance.random(len(row)) < 0.5).astype(np.float32) for row in rows]
+    weights = [(rng.random(len(row)) < 0.5).astype(np.float32) for row in rows]
     for row in weights:
         row[0], row[-1] = 0, 1
     return [TokenSequence(row.astype(np.int32), weight) for row, weight in zip(rows, weights, strict=True)]

@@ -73,10 +73,9 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, r
     base = BaseModel.resolve(ModelConfig(name=str(tiny.save(Path("model"), kind, **shape))))
     compiled = (options := dict(options)).pop("compiled", False)
     method = MethodConfig(rank=4, **options)
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     rows = [
-        np.r_[np.ones(shared), at + 2, chance.integers(0, 500, 30 if shared else 255)]
-        for at in range(24 if shared else 4)
+        np.r_[np.ones(shared), at + 2, rng.integers(0, 500, 30 if shared else 255)] for at in range(24 if shared else 4)
     ]
     sequences = [TokenSequence(row.astype(np.int32), (np.arange(len(row)) > shared).astype(np.float32)) for row in rows]
     model = load_for_training(base, method, device, seed=0).train()
@@ -94,7 +93,7 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, r
     with engine.alone():  # compiling takes memory, and a GPU's first product takes a workspace
         engine.forward_backward(sequences, head.cross_entropy)
     held = sum(parameter.nbytes for parameter in model.parameters())
-    footprint = Footprint.of(base.skeleton(), method, count_parameters(base, method)[0], device, compiled=compiled)
+    footprint = Footprint.of(base.meta_model(), method, count_parameters(base, method)[0], device, compiled=compiled)
     assert footprint.peak(len(pack.tree), recomputed, sum(map(len, pack.tree.paths))) == pytest.approx(
         held + most_allocated(device, two_updates), rel=0.1
     )
@@ -102,7 +101,7 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_allocators(kind, options, r
 
 def test_four_bit_weights_are_kept_unpacked_only_in_spare_memory():
     base, lengths = BaseModel.resolve(ModelConfig(name=weightless("7b"))), Lengths(2048)
-    footprint = Footprint.of(base.skeleton(), MethodConfig(name="qlora"), 40_000_000, Device("cuda", "bf16"))
+    footprint = Footprint.of(base.meta_model(), MethodConfig(name="qlora"), 40_000_000, Device("cuda", "bf16"))
     roomy, tight = (plan_memory(footprint, lengths, gib * GIB) for gib in (70, 24))
     assert (roomy, tight) == (MemoryPlan(4096, 0, unpacked=True), MemoryPlan(4096, 0, unpacked=False))
     assert roomy.peak(footprint, lengths) - tight.peak(footprint, lengths) == 2 * 32 * 4096 * (4 * 4096 + 3 * 11008)
@@ -111,7 +110,7 @@ def test_four_bit_weights_are_kept_unpacked_only_in_spare_memory():
 
 def test_less_memory_first_shrinks_packs_and_then_recomputes_layers():
     base, device = BaseModel.resolve(ModelConfig(name=weightless("7b"))), Device("cuda", "bf16")
-    footprint = Footprint.of(base.skeleton(), MethodConfig(), 40_000_000, device)
+    footprint = Footprint.of(base.meta_model(), MethodConfig(), 40_000_000, device)
 
     def plan(gib, pack_tokens="auto"):
         found = plan_memory(footprint, Lengths(2048), gib * GIB, pack_tokens)

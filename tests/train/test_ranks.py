@@ -56,16 +56,16 @@ def ask_engines():
     expected = {request.index: request.ids for request in engines.engine(model).sample(copy.deepcopy(requests))}
     for shard, fast in product([False, True], repeat=2):
         engine = engines.engine(model := tiny.model(), fast=fast)
-        engine.team, engine.entry = ranks, spread(model, engines.CPU, ranks, shard)
+        engine.group, engine.entry = ranks, spread(model, engines.CPU, ranks, shard)
         own = {request.index: request.ids for request in engine.sample(copy.deepcopy(requests))}
-        first, second = ranks.each(own.copy)
+        first, second = ranks.all_gather(own.copy)
         assert (len(first), len(second), first | second) == (3, 2, expected)
 
 
 def fail_a_sharded_backward_pass():
     """Every rank runs this. The speed-up is dropped, or on an older torch the run stops."""
     ranks, engine = process_group.current(), engines.engine(model := engines.adapted("llama"))
-    engine.team, engine.entry = ranks, spread(model, engines.CPU, ranks, shard=True)
+    engine.group, engine.entry = ranks, spread(model, engines.CPU, ranks, shard=True)
     ending = nullcontext() if hasattr(engine.entry, "reset_iter_state") else pytest.raises(RunError, match="fast_path")
     with pytest.MonkeyPatch.context() as patch, ending, console.capture():
         patch.setattr(TileAttention, "backward", lambda *_: 1 / 0)
@@ -85,7 +85,7 @@ def run_on_two_ranks(commands):
                 at_step(patch, stop_at, lambda _: psutil.Process().children()[0].send_signal(signal.SIGUSR1))
                 codes.append(cli.exit_code_of(lambda arguments=arguments: Job.of(compose(arguments)).run()))
         for check in (ask_engines, fail_a_sharded_backward_pass):
-            with process_group.current().leading(check):
+            with process_group.current().commanding(check):
                 check()
 
     codes = []

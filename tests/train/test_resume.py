@@ -46,7 +46,7 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(model_folder):
     assert main([*job, "out=unbroken"]) == 0
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["train.pipeline", "train.__main__"])  # so that an attempt starts at once
-    run, chance, torn = Path("run"), random.Random(0), 0
+    run, rng, torn = Path("run"), random.Random(0), 0
 
     def is_saving():
         return any(run.glob("checkpoints/.step-*.partial/*"))
@@ -55,10 +55,10 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(model_folder):
         reached = steps_taken(run)
         (attempt := context.Process(target=main, args=([*job, "out=run"],))).start()
         if kill % 5 == 0:  # as it prepares the data, or picks up the pieces
-            time.sleep(chance.uniform(0.05, 1))
+            time.sleep(rng.uniform(0.05, 1))
         else:
             wait_for(lambda reached=reached: steps_taken(run) > reached)
-            wait_for(is_saving) if kill % 2 else time.sleep(chance.uniform(0, 0.05))
+            wait_for(is_saving) if kill % 2 else time.sleep(rng.uniform(0, 0.05))
         attempt.kill()
         attempt.join()
         assert attempt.exitcode == -signal.SIGKILL
@@ -188,7 +188,7 @@ def test_a_folder_that_a_bucket_had_half_moved_is_made_again(file, bucket, train
     bucket.append(file)
     train(exits=75)
     bucket.clear()
-    assert not files.is_whole(next(Path("after-the-failure").rglob(Path(file).parent.name)))
+    assert not files.is_complete(next(Path("after-the-failure").rglob(Path(file).parent.name)))
     run = train("export.formats=merged", out="after-the-failure")
     assert_same_run(run, unbroken)
     assert {path.relative_to(run) for path in run.rglob("*")} == {p.relative_to(unbroken) for p in unbroken.rglob("*")}

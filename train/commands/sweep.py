@@ -14,7 +14,7 @@ from retort.config.schema import Config
 from retort.distributed import process_group
 from retort.errors import Exit, InputError, RetortError, Stopped
 from retort.io.console import complain, console, printable, say
-from retort.io.files import digest, explaining_full_disk, file_digest, is_whole, read_json
+from retort.io.files import digest, explaining_full_disk, file_digest, is_complete, read_json
 from retort.model.provenance import Provenance
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
@@ -32,7 +32,7 @@ class Trial:
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.folder and is_whole(self.folder.model))
+        return bool(self.folder and is_complete(self.folder.model))
 
     @property
     def loss(self) -> float:
@@ -40,7 +40,7 @@ class Trial:
         return float(best["validation_loss"]) if best else math.inf
 
     @property
-    def ending(self) -> str:
+    def result(self) -> str:
         if self.folder and self.exit_code in (Exit.DONE, Exit.NOT_PASSED):
             return str(read_json(self.folder.status)["state"])
         return "broke" if self.exit_code == Exit.BROKE else "refused"
@@ -56,7 +56,7 @@ def sweep(configs: Mapping[str, Config]) -> Exit:
     for number, (label, config) in enumerate(configs.items(), 1):
         say("sweep", f"{number} of {len(configs)}: {label}", "bold")
         trials.append(_try(label, config, taken={trial.folder.path for trial in trials if trial.folder}))
-        if process_group.current().is_scattered:
+        if process_group.current().has_lost_rank:
             complain(f"The ranks have lost each other, so the sweep ends with {len(configs) - number} runs not begun.")
             break
     if not next(iter(configs.values())).dry_run:
@@ -91,13 +91,13 @@ def _show(ranked: list[Trial]) -> None:
     for rank, trial in enumerate(ranked, 1):
         place, loss = (str(rank), f"{trial.loss:.4f}") if math.isfinite(trial.loss) else ("", "")
         folder = str(trial.folder.path) if trial.folder and trial.folder.path.exists() else ""
-        table.add_row(place, printable(trial.label), loss, trial.ending, printable(folder))
+        table.add_row(place, printable(trial.label), loss, trial.result, printable(folder))
     console.print(table)
     if len({_yardstick(trial.folder) for trial in ranked if trial.folder and trial.is_trained}) > 1:
         say("sweep", "These runs differ in their validation rows or tokens, so their losses don't compare.", "yellow")
 
 
 def _yardstick(folder: RunFolder) -> tuple[str, str | None]:
-    rows = (folder.teacher if is_whole(folder.teacher) else folder.data) / "validation.jsonl"
+    rows = (folder.teacher if is_complete(folder.teacher) else folder.data) / "validation.jsonl"
     provenance = Provenance.read(folder.model)
     return file_digest(rows), provenance.tokenizer_fingerprint if provenance else None

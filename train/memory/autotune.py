@@ -39,7 +39,7 @@ class MemoryAutotuner:
     ) -> None:
         """Plans, runs the start-up check on the probes within that plan, and takes a trial step."""
         self.engine, self.lengths = engine, lengths
-        device, team = engine.device, engine.team
+        device, group = engine.device, engine.group
         if device.kind == "cpu":
             keep_freed_memory()
         free = free_bytes(device) + footprint.weights
@@ -55,7 +55,7 @@ class MemoryAutotuner:
             and not engine.is_sharded
             and isinstance(self.engine, FastEngine)
         ):
-            team.each(lambda: self._shrink_until_done(self._trial_step))
+            group.all_gather(lambda: self._shrink_until_done(self._trial_step))
             self._adopt_smallest(self.plan)
 
     def within_memory(self, work: Callable[[], T]) -> T:
@@ -63,7 +63,7 @@ class MemoryAutotuner:
 
         With several ranks it can't, since a rank can't take back what it has begun to exchange.
         """
-        return self._shrink_until_done(work) if self.engine.team.size == 1 else work()
+        return self._shrink_until_done(work) if self.engine.group.size == 1 else work()
 
     def _shrink_until_done(self, work: Callable[[], T]) -> T:
         while True:
@@ -78,7 +78,7 @@ class MemoryAutotuner:
             say("memory", f"Out of memory, so going on with {smaller}", "yellow")
 
     def _adopt_smallest(self, own: MemoryPlan) -> None:
-        plans = self.engine.team.each(lambda: own)
+        plans = self.engine.group.all_gather(lambda: own)
         tokens, recomputed = min(p.pack_tokens for p in plans), max(p.recomputed_layers for p in plans)
         self._adopt(MemoryPlan(tokens, recomputed, all(plan.unpacked for plan in plans)))
 

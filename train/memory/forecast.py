@@ -75,7 +75,7 @@ class Forecast:
     def footprint(self) -> Footprint:
         trained = count_parameters(self.base, self.method)[0]
         return Footprint.of(
-            self.base.skeleton(), self.method, trained, self.device, self.ranks, self.shard, self.compiled
+            self.base.meta_model(), self.method, trained, self.device, self.ranks, self.shard, self.compiled
         )
 
     def plan(self, footprint: Footprint) -> tuple[MemoryPlan, float]:

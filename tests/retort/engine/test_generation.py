@@ -50,8 +50,8 @@ def test_a_shared_prompt_and_long_answers_change_nothing(pack_tokens, device, ba
 @pytest.mark.parametrize("slots", [1, 3])
 def test_answers_that_take_over_a_slot_are_unchanged(kind, slots, base, monkeypatch):
     monkeypatch.setitem(decoding.MOST_ANSWERS, "cpu", slots)
-    model, chance = tiny.model(kind), np.random.default_rng(0)
-    prompts = [np.concatenate([PROMPTS[0], chance.integers(3, 500, size)]).astype(np.int32) for size in range(0, 60, 5)]
+    model, rng = tiny.model(kind), np.random.default_rng(0)
+    prompts = [np.concatenate([PROMPTS[0], rng.integers(3, 500, size)]).astype(np.int32) for size in range(0, 60, 5)]
     assert dict(generator(model, base, stops=range(15)).continue_prompts(prompts, 80)) == one_at_a_time(
         model, prompts, 80
     )

@@ -75,7 +75,7 @@ def test_a_folder_of_something_else_is_named(file, message, tmp_path):
 @pytest.mark.parametrize("kind", ["bert", "t5"])
 def test_a_model_that_is_not_causal_is_refused(kind, model_folder):
     with pytest.raises(InputError, match="not a causal language model"):
-        resolve(edited(model_folder, model_type=kind)).skeleton()
+        resolve(edited(model_folder, model_type=kind)).meta_model()
 
 
 def test_a_folder_without_a_tokenizer_is_refused():

@@ -15,13 +15,13 @@ from tests.support.chat_server import asked, completion, serving
 from train.__main__ import main as train
 
 
-def planted(chance):
-    label, value, _ = chance.choice(list(VALUES.values()))
-    return chance.choice(list(WRAPPINGS.values()))(label, value)
+def planted(rng):
+    label, value, _ = rng.choice(list(VALUES.values()))
+    return rng.choice(list(WRAPPINGS.values()))(label, value)
 
 
-def row_with(text, position, chance):
-    user, answer = {"role": "user", "content": tiny.nonsense(chance)}, {"role": "assistant", "content": "red"}
+def row_with(text, position, rng):
+    user, answer = {"role": "user", "content": tiny.nonsense(rng)}, {"role": "assistant", "content": "red"}
     call = {"function": {"name": "find", "arguments": {"query": text if position == "call" else "all"}}}
     result = {"role": "tool", "content": text if position == "result" else "none"}
     row = {"messages": [user, answer], "context": "none", "agent": "team"}
@@ -29,15 +29,15 @@ def row_with(text, position, chance):
         row["messages"][1:1] = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
     elif position in ("user", "history"):
         user["content"] += f"\n{text}"
-        row["messages"] += [{"role": "user", "content": tiny.nonsense(chance)}, answer] * (position == "history")
+        row["messages"] += [{"role": "user", "content": tiny.nonsense(rng)}, answer] * (position == "history")
     else:
         row[position] = text
     return row
 
 
-def rows_with_values(count, chance):
+def rows_with_values(count, rng):
     positions = ("user", "history", "call", "result", "context", "agent")
-    return [row_with(planted(chance), positions[at % len(positions)], chance) for at in range(count)]
+    return [row_with(planted(rng), positions[at % len(positions)], rng) for at in range(count)]
 
 
 def run_gates(server, gates, rows, exits=0, **settings):
@@ -51,8 +51,8 @@ def test_no_planted_value_reaches_a_server_or_a_shareable_file(model_folder, mon
     monkeypatch.setenv("WANDB_MODE", "offline")
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    chance = random.Random(0)
-    rows, golden = rows_with_values(360, chance), rows_with_values(120, chance)
+    rng = random.Random(0)
+    rows, golden = rows_with_values(360, rng), rows_with_values(120, rng)
     with (
         serving(lambda _: "red") as teacher,
         serving(lambda _: "Verdict: 2") as judge,
@@ -94,9 +94,9 @@ def test_no_planted_value_reaches_a_server_or_a_shareable_file(model_folder, mon
 
 
 def test_a_served_models_reply_gets_the_originals_back():
-    chance = random.Random(0)
+    rng = random.Random(0)
     details = ["Full name: Ann Okafor", "jo.roe@acme-mail.com", "card 4111 1111 1111 1111", "Phone: (415) 867-5309"]
-    rows = [{"prompt": f"{tiny.nonsense(chance)}\n{text}", "completion": text} for text in details * 10]
+    rows = [{"prompt": f"{tiny.nonsense(rng)}\n{text}", "completion": text} for text in details * 10]
     with serving(lambda body: asked(body).partition("\n")[2]) as server:
         run_gates(server, {"copies": {"metric": "exact_match", "min": 0.8}}, rows)
     assert read_json(Path("out/eval/gates.json"))["gates"]["copies"]["value"] == 1
@@ -160,8 +160,8 @@ def test_a_served_models_call_gets_the_originals_back():
 
 @pytest.mark.parametrize("scrub", [True, False])
 def test_a_gate_that_opts_out_sends_its_own_rows_as_written_and_the_report_stays_clean(scrub):
-    chance = random.Random(0)
-    rows = [{"prompt": f"{tiny.nonsense(chance)} card 4111 1111 1111 1111", "completion": "No"} for _ in range(30)]
+    rng = random.Random(0)
+    rows = [{"prompt": f"{tiny.nonsense(rng)} card 4111 1111 1111 1111", "completion": "No"} for _ in range(30)]
     gates = {"usual": {"metric": "stops", "min": 0.5}, "probe": {"metric": "exact_match", "min": 0.5, "scrub": scrub}}
     with serving(asked) as server:
         run_gates(server, gates, rows, exits=3)
