@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -12,13 +12,15 @@ from data_prep.prepared import Prepared
 from eval.results import Results, Verdict
 from eval.stage import Evaluation
 from retort.config.schema import Config, ModelConfig
-from retort.errors import RunError
+from retort.errors import InputError, RunError
 from retort.example import usual_system_prompt
 from retort.inference.models import GgufModel, LocalModel
 from retort.io.console import say
 from retort.io.files import PARTIAL, digest, move, read_json, write_json, write_text
 from retort.model.base import BaseModel
 from retort.model.device import Device
+from retort.model.provenance import FILE as PROVENANCE
+from retort.model.provenance import Provenance
 from retort.runs.folder import RunFolder
 from train.export.compare import Comparison, Original
 from train.export.merged import write_merged
@@ -63,6 +65,8 @@ def drop_damaged(folder: RunFolder, wanted: Sequence[str]) -> None:
     checksums, merged = folder.checksums, folder.export / PLACES["merged"]
     if not folder.export.is_dir():
         return
+    if merged.is_dir() and not _has_provenance(merged):  # it has no checksum, since users may edit it
+        write_json(merged / PROVENANCE, read_json(folder.model / PROVENANCE))
     damage = checksums.damage(folder.export) | (checksums.damage(merged) if merged.is_dir() else {})
     if not damage:
         if not checksums.has(folder.export):
@@ -72,6 +76,12 @@ def drop_damaged(folder: RunFolder, wanted: Sequence[str]) -> None:
     names = {Path(name).parts[1] for name in damage}
     formats = [name for name in PLACES if names & {PLACES[name], RECORD, *["Modelfile"] * (name == "gguf")}]
     withdraw(folder, formats, "is damaged", keep=[name for name in formats if name not in wanted])
+
+
+def _has_provenance(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(Provenance.read(folder))
+    return False
 
 
 def withdraw(
