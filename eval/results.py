@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import pydantic
 
-from retort.io.files import read_json
-from retort.runs.stored import RENAMED_METRICS
+from retort.io.files import is_complete, read_json
+from retort.runs.stored import RENAMED_METRICS, StoredRun
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 DEFAULT_NOTE = "No gates were named, so these were chosen from the data. Set eval.gates to what the model must do."
@@ -145,6 +145,21 @@ class Results:
     @staticmethod
     def read(folder: Path) -> "Results":
         return pydantic.TypeAdapter(Results).validate_python(read_json(folder / "gates.json"))
+
+
+def results_of(folder: Path) -> Results | None:
+    """Returns a run's gate results, or None if it has none yet. Damage to them is an error."""
+    return Results.read(StoredRun(folder).checked(folder / "eval")) if is_complete(folder / "eval") else None
+
+
+def verdict_of(folder: Path) -> Verdict | None:
+    """Returns a run's verdict. An export that was gated again counts too."""
+    if not (results := results_of(folder)):
+        return None
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (state := read_json(folder / "status.json")["state"]) in get_args(Verdict):
+            return overall([results.verdict, state])
+    return results.verdict
 
 
 def overall(verdicts: Iterable[Verdict | None]) -> Verdict:

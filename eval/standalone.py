@@ -1,5 +1,6 @@
 """python -m eval: the gates on a model that this command didn't train."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,9 +31,10 @@ from retort.runs.folder import RunFolder
 from retort.runs.tracking import tracking
 
 
-def run(config: Config) -> Exit:
+def run(config: Config, on_folder: Callable[[Path], None] = lambda _: None) -> Exit:
+    """`on_folder` is told where the verdict goes."""
     try:
-        return _run(config)
+        return _run(config, on_folder)
     except RunError as error:  # as a dead server does, before the folder is even known by its identity
         if config.out and (earlier := RunFolder.of_evaluation(Path(config.out).expanduser())):
             earlier.forget_verdict()
@@ -40,7 +42,7 @@ def run(config: Config) -> Exit:
         raise
 
 
-def _run(config: Config) -> Exit:
+def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     gates = named_gates(config)
     device = device_for(config.eval.model or "", config)
     source = config.eval.models.get(config.eval.model or "", config.eval)
@@ -71,6 +73,7 @@ def _run(config: Config) -> Exit:
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
     folder = RunFolder.named(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
+    on_folder(folder.path)
     say("model", model.name)
     for gate in evaluation.gates:
         say(
@@ -86,6 +89,7 @@ def _run(config: Config) -> Exit:
         model.check()
         evaluation.check_models()
         results = evaluation.run(model, folder.eval)
+        folder.checksums.record(folder.eval)
         tracker.summarize(terminal.figures(results))
         write_report(
             folder, config, config.name if config.name != "run" else model.name, results, {"Model": model.name}

@@ -23,7 +23,7 @@ from random_model import is_random
 from trl_peer import TrlSetting
 from workloads import EXAMPLES_PER_UPDATE, updates
 
-from retort.cli.command import configure_torch, quiet_libraries
+from retort.cli.environment import configure_torch, quiet_libraries
 from retort.config.schema import MethodConfig, ModelConfig
 from retort.engine.fast import attention_kernel
 from retort.engine.varlen_attention import VarlenAttention

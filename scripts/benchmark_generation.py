@@ -24,7 +24,7 @@ from torch.nn.attention import sdpa_kernel
 from transformers import ContinuousBatchingConfig, PreTrainedModel
 
 from data_prep.readers.as_is import read_as_is
-from retort.cli.command import configure_torch, quiet_libraries
+from retort.cli.environment import configure_torch, quiet_libraries
 from retort.config.compose import compose
 from retort.config.schema import DataConfig, ExportConfig, ModelConfig
 from retort.engine.engine import SDPA_BACKENDS

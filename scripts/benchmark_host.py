@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from retort.cli.command import quiet_libraries
+from retort.cli.environment import quiet_libraries
 from retort.config.schema import MethodConfig
 from retort.engine.head import cross_entropy
 from retort.model.device import Device

@@ -17,7 +17,7 @@ from scipy.sparse import csr_array
 
 from data_prep.prepared import Prepared
 from data_prep.stage import prepare_anew
-from retort.cli.command import quiet_libraries
+from retort.cli.environment import quiet_libraries
 from retort.config.schema import DataConfig, ModelConfig
 from retort.io.console import console
 from retort.io.files import write_jsonl

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from retort.cli.command import quiet_libraries
+from retort.cli.environment import quiet_libraries
 from retort.config.schema import PrivacyConfig
 from retort.example import Example
 from retort.io.files import read_json, read_jsonl

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from retort.io.console import say
@@ -51,6 +51,18 @@ class Checkpoints:
             if step != best:
                 discard(self.path(step))
 
+    def drop_optimizer_states(self) -> None:
+        """They are twice the size of the weights, and only resuming needs them."""
+        for folder in (self.path(step) for step in self.steps if (self.path(step) / CHECKSUMS).is_file()):
+            with suppress(ValueError):  # a damaged one is dropped when it is next needed
+                write_json(
+                    folder / CHECKSUMS, {k: v for k, v in read_json(folder / CHECKSUMS).items() if k != OPTIMIZER}
+                )
+                (folder / OPTIMIZER).unlink(missing_ok=True)
+
+    def can_resume_from(self, step: int) -> bool:
+        return (self.path(step) / OPTIMIZER).is_file()
+
     def copy_weights(self, step: int, destination: Path) -> None:
         for file in self.path(step).iterdir():
             if not any(map(file.match, NOT_THE_MODEL)):
@@ -60,12 +72,10 @@ class Checkpoints:
 def _damage(folder: Path) -> str | None:
     """Any other error in reading is raised, since it may pass and the checkpoint be sound."""
     names = {file.name for file in folder.iterdir()}
-    if not names & {CHECKSUMS, METRICS} and names >= {OPTIMIZER, SCHEDULER, STATE}:
-        return None  # stored before checkpoints had either
     try:
         expected = dict(read_json(folder / CHECKSUMS))
     except (FileNotFoundError, ValueError, TypeError):
         return f"{CHECKSUMS} is missing or unreadable"
-    if missing := sorted((expected.keys() | {OPTIMIZER}) - (names & expected.keys())):
+    if missing := sorted((expected.keys() | {STATE}) - (names & expected.keys())):
         return f"{missing[0]} is missing"
     return next((f"{name} has changed" for name in expected if file_digest(folder / name) != expected[name]), None)

@@ -34,6 +34,7 @@ from retort.runs.folder import RunFolder
 from retort.runs.history import History
 from retort.runs.stored import StoredRun
 from retort.runs.tracking import Tracker, tracking
+from train.checkpoints import Checkpoints
 from train.export import stage as export
 from train.fair import Fair
 from train.memory.forecast import Forecast, show_plan
@@ -134,9 +135,11 @@ class Job:
     def finish(self, inputs: TrainingInputs, tracker: Tracker) -> RunResult:
         config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
-        if not is_complete(folder.model):
+        if is_untrained := not is_complete(folder.model):
             self._tune(inputs, tracker)
         save_model(config, self.model.base, folder, inputs.trained_on())
+        if is_untrained:
+            Checkpoints(folder.checkpoints).drop_optimizer_states()
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
         export.drop_damaged(folder, config.export.formats)
@@ -146,9 +149,8 @@ class Job:
         result = RunResult(config, self.model, folder, results, data.train.examples, comparison)
         result.write()  # an export that breaks still leaves the report
         if result.verdict != "pass":
-            export.withdraw(
-                folder, keep=tuple(export.PLACES) if lost_verdict else ()
-            )  # its gates may be other ones now
+            # A verdict that was damaged may have been by other gates, so its exports are set aside, not deleted.
+            export.withdraw(folder, keep=tuple(export.PLACES) if lost_verdict else ())
         elif exports := export.Exporter(config, self.model, data, inputs.evaluation, folder).run():
             result = replace(result, exports=exports)
             result.write()

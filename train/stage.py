@@ -18,7 +18,7 @@ from retort.engine.memory import Lengths
 from retort.errors import RunError, Stopped
 from retort.example import Example
 from retort.io.console import say
-from retort.io.files import digest, is_complete, read_jsonl, write_jsonl
+from retort.io.files import digest, discard, is_complete, read_jsonl, write_jsonl
 from retort.model.architecture import has_recurrent_layers
 from retort.model.base import BaseModel
 from retort.model.device import Device
@@ -52,6 +52,13 @@ def tune(
 ) -> None:
     checkpoints = Checkpoints(folder.checkpoints)
     done = checkpoints.newest_sound()
+    if done and not checkpoints.can_resume_from(done):  # a finished run's, whose model/ has been deleted since
+        is_last = done == len(steps) or History.read(checkpoints.path(done) / METRICS).out_of_patience(
+            config.train.patience
+        )
+        if not is_last:
+            discard(folder.checkpoints)
+            done = 0
     folder.checksums.forget(folder.metrics)
     with History.resumed(folder.metrics, checkpoints.path(done) / METRICS, done) as history:
         if done < len(steps) and not history.out_of_patience(config.train.patience):
@@ -108,10 +115,10 @@ def _repair_history(folder: RunFolder, checkpoints: Checkpoints) -> None:
         is_whole_run = folder.metrics.exists() and len(History.read(folder.metrics).rows) >= max(newest, 1)
         damage = {} if is_whole_run else {METRICS: "is missing or cut short"}
     if damage:
-        if not (checkpoints.keep_if_sound(newest) and (copy := checkpoints.path(newest) / METRICS).exists()):
+        if not checkpoints.keep_if_sound(newest):
             raise folder.unrepairable(folder.metrics)
         folder.set_aside(damage)
-        write_jsonl(folder.metrics, read_jsonl(copy))
+        write_jsonl(folder.metrics, read_jsonl(checkpoints.path(newest) / METRICS))
         _settle_kept_step(History.read(folder.metrics), checkpoints)
     if damage or not checksums.has(folder.metrics):
         checksums.record(folder.metrics)

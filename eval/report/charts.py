@@ -50,21 +50,37 @@ class LossChart:
 
     @staticmethod
     def of(run: History) -> "LossChart":
-        history, best = run.rows, run.best
-        steps = np.array([(row["step"], row["loss"]) for row in history if row["loss"] is not None])
-        train = [tuple(part.mean(0)) for part in np.array_split(steps, min(CURVE_POINTS, len(steps)))]
-        measured = [(row["step"], row["validation_loss"]) for row in history if row.get("validation_loss") is not None]
-        start = history[0].get("base_validation_loss")
-        validation = ([(0, start)] if start is not None else []) + measured
-        x, y = Axis(0, history[-1]["step"]), Axis(0, 1.05 * max(loss for _, loss in train + validation) or 1)
+        return LossChart.overlaid([run])[0]
+
+    @staticmethod
+    def overlaid(runs: Sequence[History]) -> list["LossChart"]:
+        """Returns a chart for each run, all on the same axes."""
+        curves = [(_training_curve(run), _validation_curve(run)) for run in runs]
+        highest = max(loss for pair in curves for curve in pair for _, loss in curve)
+        x, y = Axis(0, max(run.rows[-1]["step"] for run in runs)), Axis(0, 1.05 * highest or 1)
 
         def place(point: Sequence[float]) -> tuple[float, float]:
             return round(WIDTH * x.share(point[0]), 1), round(HEIGHT * (1 - y.share(point[1])), 1)
 
-        return LossChart(
-            list(map(place, train)),
-            list(map(place, validation)),
-            place((best["step"], best["validation_loss"])) if best else None,
-            [(place((tick, 0))[0], f"{tick:,.0f}") for tick in x.ticks(8) if tick == round(tick)],
-            [(place((0, tick))[1], f"{tick:g}") for tick in y.ticks(5)],
-        )
+        return [
+            LossChart(
+                list(map(place, train)),
+                list(map(place, validation)),
+                place((run.best["step"], run.best["validation_loss"])) if run.best else None,
+                [(place((tick, 0))[0], f"{tick:,.0f}") for tick in x.ticks(8) if tick == round(tick)],
+                [(place((0, tick))[1], f"{tick:g}") for tick in y.ticks(5)],
+            )
+            for run, (train, validation) in zip(runs, curves, strict=True)
+        ]
+
+
+def _training_curve(run: History) -> list[tuple[float, float]]:
+    steps = np.array([(row["step"], row["loss"]) for row in run.rows if row["loss"] is not None])
+    return [tuple(part.mean(0)) for part in np.array_split(steps, min(CURVE_POINTS, len(steps)))]
+
+
+def _validation_curve(run: History) -> list[tuple[float, float]]:
+    start = run.rows[0].get("base_validation_loss")
+    return ([(0, start)] if start is not None else []) + [
+        (row["step"], row["validation_loss"]) for row in run.validated
+    ]

@@ -10,7 +10,7 @@ import jinja2
 
 from eval.records import side_of
 from eval.report import charts
-from eval.report.terminal import forgetting
+from eval.report.terminal import HEADINGS, STYLES, forgetting, gate_cells
 from eval.results import GateResult, Results, Verdict, number, rows
 from retort import __version__
 from retort.config.schema import Config
@@ -47,20 +47,6 @@ def write_report(
     comparison: Mapping[str, str] | None = None,
 ) -> None:
     """`verdict` is the run's, where an export has changed it."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": number,
-        "rows": rows,
-        "forgetting": forgetting,
-        "excerpt": _excerpt,
-        "count": "{:,}".format,
-    }
     history = History.read(folder.metrics) if folder.metrics.exists() else None
     data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
     scrubber = Scrubber(config.data.privacy, config.device)
@@ -68,7 +54,7 @@ def write_report(
         replace(each, rows=[tuple(shareable(list(pair), scrubber)) for pair in each.rows])
         for each in _worst(results, list(read_jsonl(folder.eval / "predictions.jsonl")))
     ]
-    page = environment.get_template("report.html.jinja").render(
+    page = template("report.html.jinja").render(
         title=title,
         verdict=verdict or results.verdict,
         results=results,
@@ -84,6 +70,31 @@ def write_report(
         version=__version__,
     )
     write_text(folder.report, page)
+
+
+def verdict_table(title: str, verdict: Verdict | None, results: Results | None) -> str:
+    """Returns the gates as HTML for a notebook."""
+    rows = [gate_cells(name, gate) for name, gate in results.gates.items()] if results else []
+    section = {"title": f"{verdict or 'No verdict'}: {title}", "headings": HEADINGS, "rows": rows}
+    return template("tables.html.jinja").render(sections=[section], verdicts=STYLES)
+
+
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": number,
+        "rows": rows,
+        "forgetting": forgetting,
+        "excerpt": _excerpt,
+        "count": "{:,}".format,
+    }
+    return environment.get_template(name)
 
 
 def _worst(results: Results, predictions: Sequence[dict[str, Any]]) -> Iterator[Worst]:

@@ -1,9 +1,11 @@
 """The verdict for the terminal, for a model card and for W&B."""
 
+import io
 import re
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -15,12 +17,25 @@ _PLAIN_LABEL = re.compile(r"(?!(?:.*\d){5})[\w /()+-]{1,40}")
 HEADINGS = ("gate", "needs", "value", "95% interval", "rows", "verdict")
 
 
-def show_gates(results: Results) -> None:
+def gates_text(results: Results | None) -> str:
+    return plain_text(_gates_table(results)) if results else ""
+
+
+def plain_text(table: Table) -> str:
+    Console(file=(text := io.StringIO()), width=console.width, color_system=None, force_jupyter=False).print(table)
+    return text.getvalue()
+
+
+def _gates_table(results: Results) -> Table:
     table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name, result in results.gates.items():
-        *cells, verdict = _cells(name, result)
+        *cells, verdict = gate_cells(name, result)
         table.add_row(*(Text(printable(cell), overflow="fold") for cell in cells), Text(verdict, STYLES[verdict]))
-    console.print(table)
+    return table
+
+
+def show_gates(results: Results) -> None:
+    console.print(_gates_table(results))
     for name, result in results.gates.items():
         for remark in result.remarks():
             say("gate", f"{name}: {remark}")
@@ -42,7 +57,7 @@ def show_verdict(verdict: str, note: str) -> None:
 
 
 def markdown_table(results: Results) -> str:
-    rows = [HEADINGS, ["---"] * len(HEADINGS), *(_cells(name, result) for name, result in results.gates.items())]
+    rows = [HEADINGS, ["---"] * len(HEADINGS), *(gate_cells(name, result) for name, result in results.gates.items())]
     table = "\n".join(f"| {' | '.join(map(markdown, row))} |" for row in rows)
     remarks = [
         f"- {markdown(f'{name}: {remark}')}" for name, gate in results.gates.items() for remark in gate.remarks(0)
@@ -75,7 +90,7 @@ def _percentiles(cost: Cost) -> str:
     return f"p50 {cost.p50:,g}, p95 {cost.p95:,g}, p99 {cost.p99:,g}"
 
 
-def _cells(name: str, result: GateResult) -> list[str]:
+def gate_cells(name: str, result: GateResult) -> list[str]:
     value = result.value_text + (f"\n({result.change_text})" if result.change_text else "")
     return [
         name,

@@ -1,16 +1,13 @@
 """What every command does around its job: help, config, quiet libraries and the exit code."""
 
 import io
-import logging
-import os
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-
-import platformdirs
+from pathlib import Path
 
 from retort import __version__
+from retort.cli.environment import configure_torch, quiet_libraries
 from retort.config.compose import compose, multirun
 from retort.config.schema import Config
 from retort.distributed import signals
@@ -77,6 +74,22 @@ def run_command(
     return exit_code_of(composed_job)
 
 
+def run_with_operands(
+    usage: str,
+    job: Callable[[Sequence[str], Sequence[str]], Exit],
+    arguments: Sequence[str],
+    count: int,
+    takes_more: bool = False,
+) -> int:
+    """Runs a command that takes `count` names, such as a run's folder, and then key=value settings."""
+    rest = arguments[count:]
+    more = [each for each in rest if takes_more and ("=" not in each or Path(each).exists())]
+    if (wants_help := bool({"-h", "--help"} & set(arguments))) or len(arguments) < count:
+        console.print(usage, soft_wrap=True)
+        return Exit.DONE if wants_help else Exit.BAD_INPUT
+    return exit_code_of(lambda: job([*arguments[:count], *more], [each for each in rest if each not in more]))
+
+
 def exit_code_of(job: Callable[[], Exit]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a log that isn't UTF-8 must not break a run
@@ -90,28 +103,6 @@ def exit_code_of(job: Callable[[], Exit]) -> int:
             ending = error if isinstance(error, RetortError) else Stopped()
             complain(str(ending))
             return ending.exit_code
-
-
-def configure_torch() -> None:
-    """Call this before importing torch. What the user has set stays."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # Packs of varying size fragment fixed ones
-    # The default is a temporary folder, which a cluster clears after each job.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(platformdirs.user_cache_path("retort") / "compiled"))
-
-
-def quiet_libraries() -> None:
-    """Call before importing them, since they read these variables once."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
-    if os.environ.get("RETORT_DEBUG"):
-        return
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
-    if not console.is_terminal:
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _help(name: str, purpose: str, keys: str) -> str:

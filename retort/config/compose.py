@@ -1,9 +1,12 @@
 """From a command line to a typed Config. This is the only module that knows Hydra."""
 
 import dataclasses
+import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
@@ -12,6 +15,7 @@ import hydra
 import pydantic
 import yaml
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ValueType
 from hydra.errors import HydraException
@@ -23,33 +27,91 @@ from retort.errors import InputError, first_line, suggest
 from retort.io import bundled
 from retort.runs.stored import CONFIG, StoredRun, escaped
 
+Settings = Mapping[str, Any] | None
 MOST_RUNS = 1000
 GROUPS = ("method", "model", "fairness", "teacher")
 NAMED_GROUPS = ("method", "fairness")  # whose key `name` is the choice too
 FREELY_NAMED = {"eval.gates": Gate, "teacher.filters": Gate, "eval.models": ModelSource}
 
 
-def compose(arguments: Sequence[str], *, training_job: bool = True) -> Config:
-    """A training job must name a model and data. Other commands may take their settings from a finished run."""
-    pairs = [_split(argument) for argument in arguments]
+def compose(arguments: Sequence[str], settings: Settings = None, *, training_job: bool = True) -> Config:
+    """`arguments` are a command's. `settings` are values from Python, which are never parsed or interpolated.
+
+    A training job must name a model and data. Other commands may take their settings from a finished run.
+    """
+    pairs, settings = [_split(argument) for argument in arguments], _plain(settings or {})
     given = dict(pairs)
     recipe, run = _load_recipe(given["recipe"]) if "recipe" in given else None, None
-    if recipe is None and not training_job and (run := StoredRun.around(given.get("eval.model", "").strip("'\""))):
+    model = str(settings.get("eval.model", given.get("eval.model", "").strip("'\"")))
+    if recipe is None and not training_job and (run := StoredRun.around(model)):
         recipe = _lift_groups(escaped(run.recipe_for_gates()))
-    overrides = [_override(key, value) for key, value in pairs if key != "recipe"]
+    config = _composed(recipe, [(key, value) for key, value in pairs if key != "recipe"], settings)
+    if training_job:
+        _refuse_incomplete_job(config)
+    pairs += [(key, str(value)) for key, value in settings.items()]
+    return _untrusting(config, run, pairs) if run and not config.eval.trust_run else config
+
+
+def compose_for_run(name: str, arguments: Sequence[str], settings: Settings = None) -> Config:
+    """Returns the config for asking a run's model. The run lends only how its rows are read, and its token limit."""
+    lent = StoredRun.named(name).recipe_for_gates()
+    recipe = {"data": lent["data"], "eval": {"max_new_tokens": lent["eval"].get("max_new_tokens")}}
+    return _composed(escaped(recipe), [_split(argument) for argument in arguments], _plain(settings or {}))
+
+
+def _composed(recipe: dict[Any, Any] | None, pairs: Sequence[tuple[str, str]], settings: dict[str, Any]) -> Config:
+    groups = {key: str(value) for key, value in settings.items() if _group_of(key)}
+    overrides = [_override(key, value) for key, value in [*pairs, *groups.items()]]
     try:
-        with hydra.initialize_config_dir(str(bundled.folder("configs")), version_base="1.3"):
+        with _own_hydra(), hydra.initialize_config_dir(str(bundled.folder("configs")), version_base="1.3"):
             if recipe is not None:
                 ConfigStore.instance().store("chosen", recipe, group="recipe", package="_global_")
                 overrides.insert(0, "recipe=chosen")
-            tree = OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
+            tree = hydra.compose("config", overrides)
+        for key, value in escaped(settings).items():
+            if key not in groups:
+                OmegaConf.update(tree, key, value, force_add=True)
+        config = _typed(OmegaConf.to_container(tree, resolve=True))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(f"The config can't be put together: {first_line(error)}") from error
-    config = _typed(tree)
-    _refuse_adapter_keys(config.method, list(given))
-    if training_job:
-        _refuse_incomplete_job(config)
-    return _untrusting(config, run, pairs) if run and not config.eval.trust_run else config
+    _refuse_adapter_keys(config.method, [*(key for key, _ in pairs), *settings])
+    return config
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra program itself, and Hydra keeps one instance for the process."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns paths, runs, tuples and NumPy's numbers into what YAML holds."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike | re.Pattern):
+            return value.pattern if isinstance(value, re.Pattern) else os.fspath(value)
+        return value.tolist()
+
+    found = {}
+    for key, value in settings.items():
+        try:
+            found[key] = json.loads(json.dumps(value, default=plain))
+        except (AttributeError, TypeError):
+            raise InputError(
+                f"{key} can't be a {type(value).__name__}. Give a text, a number, a list or a dict."
+            ) from None
+    return found
+
+
+def _group_of(key: str) -> str | None:
+    """Returns the config group that a key chooses from, if it does."""
+    key = key.removesuffix(".name") if key.removesuffix(".name") in NAMED_GROUPS else key
+    return key if key in GROUPS else None
 
 
 def multirun(arguments: Sequence[str]) -> dict[str, list[str]]:
@@ -87,10 +149,8 @@ def _split(argument: str) -> tuple[str, str]:
 
 
 def _override(key: str, value: str) -> str:
-    if key.removesuffix(".name") in NAMED_GROUPS:
-        key = key.removesuffix(".name")
-    if key in GROUPS:
-        return f"{key}={_choice(key, value)}"
+    if group := _group_of(key):
+        return f"{group}={_choice(group, value)}"
     # With ++, Hydra lets new keys through: gates have free names, and the schema explains typos better.
     override = f"++{key}={value}"
     try:

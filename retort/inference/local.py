@@ -1,5 +1,6 @@
 """Getting answers from a model."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -57,9 +58,10 @@ class LocalGenerator:
             example, stopped = examples[request.index], request.ids[-1] in self.stops
             text, reasoning, calls = self._reader.read(example, request.ids, stopped)
             seconds = time.perf_counter() - request.started
-            yield Prediction(
+            answer = Prediction(
                 example.id, text, stopped, len(request.ids), calls, reasoning, seconds, len(request.prompt)
             )
+            yield replace(answer, confidence=math.exp(sum(request.logprobs))) if stopped else answer
 
     def continue_prompts(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, list[int]]]:
         requests = [Request(index, ids, self._limit(ids, max_new_tokens), GREEDY) for index, ids in enumerate(prompts)]

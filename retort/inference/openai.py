@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import openai
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from retort.config.schema import ModelSource
 from retort.engine.sampling import GREEDY, Sampling
@@ -103,33 +105,38 @@ class ServedGenerator:
         self._was_limited = False
 
     def check(self) -> None:
-        async def greet() -> None:
-            async with self.endpoint.client(max(GREETING_TOKENS)) as client:
-                await self._greet(client, GREETING_TOKENS, GREEDY)
-
-        asyncio.run(greet())
+        with self._connected(max(GREETING_TOKENS)) as (portal, client):
+            portal.call(self._greet, client, GREETING_TOKENS, GREEDY)
 
     def generate(
         self, examples: Sequence[Example], max_new_tokens: int, samplings: Samplings = None
     ) -> Iterator[Prediction]:
         waiting = iter(examples)
-        flying: set[asyncio.Task[Prediction]] = set()
-        with asyncio.Runner() as runner:
-            client = self.endpoint.client(max_new_tokens)
+        flying: set[Future[Prediction]] = set()
+        with self._connected(max_new_tokens) as (portal, client):
             try:
                 while True:
                     # Topped up only here, so that a kill loses no more than `concurrency` answers.
                     for example in islice(waiting, self.endpoint.source.concurrency - len(flying)):
                         sampling = (samplings or {}).get(example.id, GREEDY)
-                        flying.add(
-                            runner.get_loop().create_task(self._answer(client, example, max_new_tokens, sampling))
-                        )
+                        flying.add(portal.start_task_soon(self._answer, client, example, max_new_tokens, sampling))
                     if not flying:
                         return
-                    done, flying = runner.run(asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED))
+                    done, flying = wait(flying, return_when=FIRST_COMPLETED)
                     yield from (task.result() for task in sorted(done, key=lambda task: bool(task.exception())))
             finally:
-                runner.run(_close(client, flying))
+                for task in flying:
+                    task.cancel()
+
+    @contextmanager
+    def _connected(self, limit: int) -> Iterator[tuple[BlockingPortal, openai.AsyncOpenAI]]:
+        """Requests get an event loop in another thread, since the caller may be inside one, as a notebook is."""
+        with start_blocking_portal() as portal:
+            client = self.endpoint.client(limit)
+            try:
+                yield portal, client
+            finally:
+                portal.call(client.close)
 
     async def _answer(self, client: openai.AsyncOpenAI, example: Example, limit: int, sampling: Sampling) -> Prediction:
         try:
@@ -193,7 +200,8 @@ def only_model(endpoint: Endpoint) -> str:
             return [str(model["id"]) for model in json.loads(await client.get("/models", cast_to=str))["data"]]
 
     try:
-        served = asyncio.run(names())
+        with start_blocking_portal() as portal:
+            served = portal.call(names)
     except openai.APIError as error:
         raise endpoint.failure(error) from None
     except (ValueError, LookupError, TypeError, RecursionError, Malformed):
@@ -222,13 +230,6 @@ async def _read_within(most_bytes: int, seconds: float, response: Any) -> None:
     except TimeoutError:
         raise _Unreadable("the reply didn't end in time") from None
     response._content = bytes(body)  # where the response keeps what it has read
-
-
-async def _close(client: openai.AsyncOpenAI, flying: set[asyncio.Task[Prediction]]) -> None:
-    for task in flying:
-        task.cancel()
-    await asyncio.gather(*flying, return_exceptions=True)
-    await client.close()
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a person sees. Text goes through here as text: rich's markup and terminal escapes in it stay inert."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,9 +12,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 PLAIN_LINE_SECONDS = 30
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
-if not console.is_terminal:
+console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
+errors = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, stderr=True)
+
+
+def is_interactive() -> bool:
+    """A notebook takes colours, but can't redraw a line."""
+    return console.is_terminal and "ipykernel" not in sys.modules
+
+
+if not is_interactive():
     console.width = max(console.width, 120)  # a log has no edge to wrap a table at
 
 # Called with the amount just done and a note such as the speed.
@@ -43,7 +51,7 @@ def complain(text: str) -> None:
 @contextmanager
 def progress(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     """A bar on a terminal; in a log, a plain line now and then."""
-    if not console.is_terminal:
+    if not is_interactive():
         yield _PlainProgress(label, total, done).advance
         return
     columns = (

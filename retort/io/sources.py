@@ -19,6 +19,8 @@ SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet")
 KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
+IN_MEMORY = "python:"  # starts the name of rows that Python code has passed
+in_memory: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ def resolve_sources(key: str, names: Sequence[str], split: str) -> list[Source]:
 
 
 def _resolve(key: str, name: str, split: str) -> list[Source]:
+    if name.startswith(IN_MEMORY):
+        if name not in in_memory:
+            raise InputError(f"{key}: these rows were passed from Python. Pass them again, or set {key} to a file.")
+        return [Source(name, in_memory[name])]
     path, dataset = bundled.locate(name), name.partition(":")[0]
     if path.is_file():
         return [Source(name, path)]

@@ -31,7 +31,7 @@ class History:
     @contextmanager
     def resumed(path: Path, saved: Path, step: int) -> Iterator["History"]:
         """From a checkpoint's copy, so later steps are forgotten. The file stays open, since a bucket can't append."""
-        rows = list(islice(read_jsonl(saved if saved.exists() else path), step)) if step else []
+        rows = list(islice(read_jsonl(saved), step)) if step else []
         with path.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
             file.flush()

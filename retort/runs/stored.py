@@ -49,6 +49,12 @@ class StoredRun:
                 return StoredRun(folder)
         return None
 
+    @staticmethod
+    def named(name: str) -> "StoredRun":
+        if not (run := StoredRun.around(name)):
+            raise InputError(f"{name} is not the folder of a training run.")
+        return run
+
     def checked(self, output: Path, only: str = "*") -> Path:
         """Returns a stage's folder or file, unless it is damaged. `only` is a pattern for the files that matter."""
         if damage := {name: why for name, why in Checksums(self.path).damage(output).items() if Path(name).match(only)}:

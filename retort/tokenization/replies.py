@@ -40,6 +40,7 @@ class Prediction:
     error: str | None = None  # why there is no answer
     share_of_time: float | None = None  # seconds since the answer before it, so that a set's shares add up
     flagged_as_refusal: bool = False  # by the server
+    confidence: float | None = None  # the probability of the whole answer, where local weights wrote it to its end
 
     @property
     def refuses(self) -> bool:

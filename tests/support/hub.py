@@ -1,5 +1,6 @@
-"""A model hub on loopback, for the faults and the datasets that the real one can't be asked for."""
+"""A model hub on loopback, for the faults, datasets and uploads that the real one can't be asked for."""
 
+import base64
 import hashlib
 import json
 import threading
@@ -15,7 +16,7 @@ class Handler(BaseHTTPRequestHandler):
         path = unquote(urlparse(self.path).path)
         self.server.asked.append(path)
         posted = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        status, headers, body = self.answer(path, unquote(posted))
+        status, headers, body = self.accept(path, posted) or self.answer(path, unquote(posted))
         self.send_response(status)
         known = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
         for name, value in (known | headers).items():
@@ -25,6 +26,36 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     do_HEAD = do_POST = do_GET
+
+    def accept(self, path, posted):
+        """Takes the requests of an upload. It asks for every file inside the commit, and none through LFS."""
+        if path == "/api/repos/create":
+            asked = json.loads(posted)
+            repo = f"{asked['organization']}/{asked['name']}"
+            if repo.startswith("gated/"):
+                return 403, {}, b""
+            if repo not in self.server.repos and (asked.get("private") or asked.get("visibility") == "private"):
+                self.server.private.add(repo)
+            self.server.repos.setdefault(repo, {})
+            reply = {"url": f"{self.server.url}/{repo}"}
+        elif "/preupload/" in path:
+            files = json.loads(posted)["files"]
+            reply = {
+                "files": [{"path": each["path"], "uploadMode": "regular", "shouldIgnore": False} for each in files]
+            }
+        elif "/commit/" in path:
+            files = self.server.repos[repo := "/".join(path.split("/")[3:5])]
+            for line in map(json.loads, posted.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
+            reply = {"commitUrl": f"{self.server.url}/{repo}/commit/{COMMIT}", "commitOid": COMMIT}
+        elif path == "/api/validate-yaml":
+            reply = {}
+        else:
+            return None
+        return 200, {}, json.dumps(reply).encode()
 
     def answer(self, path, posted):
         if "/gated/" in path:
@@ -41,7 +72,8 @@ class Handler(BaseHTTPRequestHandler):
         if path.endswith(("/tree/main", f"/tree/{COMMIT}")):
             return 200, {}, json.dumps(listing).encode()
         if path.startswith("/api/") and "/tree/" not in path:
-            return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": []}).encode()
+            about = {"id": repo, "sha": COMMIT, "private": repo in self.server.private}
+            return 200, {}, json.dumps(about | {"siblings": [{"rfilename": name} for name in files]}).encode()
         return 404, {"X-Error-Code": "EntryNotFound"}, b""
 
     def log_message(self, *_):
@@ -52,6 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(repos):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repos, server.asked, server.url = repos, [], f"http://127.0.0.1:{server.server_port}"
+        server.private = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

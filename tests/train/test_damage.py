@@ -192,6 +192,6 @@ def test_every_file_of_a_first_release_run_may_be_damaged(first_release, harm, c
         code = main([f"recipe={recipe}", f"out={first_release}"])
         if code == 2:
             assert len(capsys.readouterr().err.splitlines()) == 1, name
-        else:  # without its verdict, it gets today's default gates
-            assert code == (3 if name == "eval/gates.json" else 0), name
+        else:  # judged again, its six test rows are too few
+            assert code == 0 or (name.startswith("eval/") and (first_release / "set-aside/export").is_dir()), name
             assert same(weights(first_release / "model"), weights(sound / "model")), name

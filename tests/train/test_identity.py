@@ -199,7 +199,7 @@ def test_chat_and_eval_load_a_run_at_its_precision(changed_run, monkeypatch):
     write_json(Path("theirs/manifest.json"), read_json(Path("theirs/manifest.json")) | {"precision": "bf16"})
     monkeypatch.setattr(models, "load_tuned", lambda *given, **named: loaded.append(given[1]) or load(*given, **named))
     monkeypatch.setattr(chat, "_lines", lambda: ["sky"])
-    assert chat.main(["theirs"]) == evaluate([run]) == chat.main(["theirs", "model.precision=fp32"]) == 0
+    assert main(["chat", "theirs"]) == evaluate([run]) == main(["chat", "theirs", "model.precision=fp32"]) == 0
     assert [device.precision for device in loaded] == ["bf16", "bf16", "fp32"]
 
 

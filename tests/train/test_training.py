@@ -1,5 +1,7 @@
+import inspect
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -18,6 +20,7 @@ from tests.support import tiny
 from tests.support.runs import at_step, metrics, same, weights
 from train.methods import count_parameters
 from train.sampler import Steps
+from train.trainer import StepTrainer
 
 
 @pytest.mark.parametrize("setting", ["train.pack_tokens=1", "train.pack_tokens=auto", "train.fast_path=false"])
@@ -158,3 +161,21 @@ def test_llama_7b_has_the_published_count_of_adapter_weights():
 def test_a_target_that_would_not_be_trained_is_refused(targets, base):
     with pytest.raises(InputError, match=targets[-1]):
         count_parameters(base, MethodConfig(targets=targets))
+
+
+def test_every_private_method_that_the_trainer_overrides_is_still_there_upstream():
+    """A rename in transformers or TRL would leave an override unused, with no error."""
+    overridden = {name for name in vars(StepTrainer) if re.match("_[a-z]", name)} - {"_take"}
+    upstream = "".join(inspect.getsource(each) for each in StepTrainer.__mro__[1:-1])
+    assert len(overridden) >= 6
+    assert [name for name in [*overridden, "_save_scaler"] if f"self.{name}(" not in upstream] == []
+
+
+def test_a_finished_run_drops_its_optimizer_states_and_its_model_can_still_be_made_again(train):
+    run = train("train.save_every=2")
+    trained = weights(run / "model")
+    assert not list(run.rglob("optimizer.pt"))
+    for lost in (["model"], ["model", "checkpoints/step-6"]):
+        for name in lost:
+            shutil.rmtree(run / name)
+        assert same(weights(train("train.save_every=2") / "model"), trained)

@@ -1,15 +1,19 @@
 """Several runs in turn, ranked on their validation rows. Test rows decide each verdict, and never the ranking."""
 
 import math
+import os
 import re
 import traceback
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
+from eval.compare import RunComparison
+from eval.report.comparison import tables
 from retort.config.schema import Config
 from retort.distributed import process_group
 from retort.errors import Exit, InputError, RetortError, Stopped
@@ -27,8 +31,21 @@ WORST_FIRST = (Exit.BROKE, Exit.BAD_INPUT, Exit.NOT_PASSED, Exit.DONE)
 @dataclass(frozen=True)
 class Trial:
     label: str
-    exit_code: Exit
+    own_exit_code: Exit | None  # None for a run that another task does
     folder: RunFolder | None
+
+    @property
+    def exit_code(self) -> Exit:
+        """Returns STOPPED for a run that has not ended."""
+        if self.own_exit_code is None and self.folder:
+            with suppress(OSError, ValueError):
+                status = read_json(self.folder.status)
+                return Exit.STOPPED if status["state"] in ("prepared", "answered") else Exit(status["exit_code"])
+        return Exit.STOPPED if self.own_exit_code is None else self.own_exit_code
+
+    @property
+    def has_ended(self) -> bool:
+        return self.exit_code != Exit.STOPPED
 
     @property
     def is_trained(self) -> bool:
@@ -52,30 +69,58 @@ def sweep(configs: Mapping[str, Config]) -> Exit:
         raise InputError("A sweep is ranked on validation rows, so data.validation can't be 0.")
     if len({(config.device, config.devices) for config in configs.values()}) > 1:
         raise InputError("A sweep's runs share their devices, so device and devices take one value each.")
+    task = _array_task(len(configs))
     trials: list[Trial] = []
-    for number, (label, config) in enumerate(configs.items(), 1):
-        say("sweep", f"{number} of {len(configs)}: {label}", "bold")
-        trials.append(_try(label, config, taken={trial.folder.path for trial in trials if trial.folder}))
+    for number, (label, config) in enumerate(configs.items()):
+        if task in (None, number):
+            say("sweep", f"{number + 1} of {len(configs)}: {label}", "bold")
+        taken = {trial.folder.path for trial in trials if trial.folder}
+        trials.append(_try(label, config, taken, is_ours=task in (None, number)))
         if process_group.current().has_lost_rank:
-            complain(f"The ranks have lost each other, so the sweep ends with {len(configs) - number} runs not begun.")
+            complain(
+                f"The ranks have lost each other, so the sweep ends with {len(configs) - number - 1} runs not begun."
+            )
             break
-    if not next(iter(configs.values())).dry_run:
-        _show(sorted(trials, key=lambda trial: trial.loss))
-    return min((trial.exit_code for trial in trials), key=WORST_FIRST.index)
+    first = next(iter(configs.values()))
+    if task is not None and (waiting := sum(not trial.has_ended for trial in trials)):
+        say("sweep", f"{waiting} other runs have not ended. The last task to end compares them all.")
+    elif not first.dry_run:
+        ranked = sorted(trials, key=lambda trial: trial.loss)
+        _show(
+            ranked,
+            Path(first.out or "runs").expanduser()
+            / f"sweep-{digest(sorted(str(t.folder and t.folder.path) for t in trials))[:8]}.html",
+        )
+    return min(
+        (trial.exit_code for trial in (trials if task is None else trials[task : task + 1])), key=WORST_FIRST.index
+    )
 
 
-def _try(label: str, config: Config, taken: Collection[Path]) -> Trial:
+def _array_task(runs: int) -> int | None:
+    """Returns which run is this process's, if it is a task of a Slurm array."""
+    if (task := os.environ.get("SLURM_ARRAY_TASK_ID")) is None:
+        return None
+    if not task.isdecimal() or int(task) >= runs:
+        raise InputError(
+            f"This is task {task} of a Slurm array, and the sweep has {runs} runs. Use --array=0-{runs - 1}."
+        )
+    return int(task)
+
+
+def _try(label: str, config: Config, taken: Collection[Path], is_ours: bool) -> Trial:
+    """Runs it, or for another task's run only finds its folder."""
     job = None
     try:
         with explaining_full_disk():
             job = Job.of(replace(config, out=config.out and str(Path(config.out, _folder_name(label)))))
             if job.folder.path in taken:  # by a run with the same weights, whose gates or exports may differ
                 job = Job.of(replace(config, out=f"{job.folder.path}-{digest(label)[:4]}"))
-            return Trial(label, job.run(), job.folder)
+            return Trial(label, job.run() if is_ours else None, job.folder)
     except Stopped:
         raise
     except Exception as error:
-        complain(str(error) if isinstance(error, RetortError) else traceback.format_exc())
+        if is_ours:
+            complain(str(error) if isinstance(error, RetortError) else traceback.format_exc())
         return Trial(label, getattr(error, "exit_code", Exit.BROKE), job.folder if job else None)
 
 
@@ -84,7 +129,13 @@ def _folder_name(label: str) -> str:
     return f"{name}-{digest(label)[:4]}"
 
 
-def _show(ranked: list[Trial]) -> None:
+def _show(ranked: list[Trial], page: Path) -> None:
+    judged = [trial for trial in ranked if trial.folder and trial.exit_code in (Exit.DONE, Exit.NOT_PASSED)]
+    if len(judged) > 1:
+        paths = [str(trial.folder.path) for trial in judged if trial.folder]
+        comparison = RunComparison.of(paths, [trial.label for trial in judged])
+        console.print(*tables(comparison))
+        say("page", str(comparison.save(page)))
     table = Table(box=box.SIMPLE_HEAD)
     for heading in ("rank", "settings", "validation loss", "verdict", "folder"):
         table.add_column(heading, overflow="fold")
@@ -95,6 +146,8 @@ def _show(ranked: list[Trial]) -> None:
     console.print(table)
     if len({_yardstick(trial.folder) for trial in ranked if trial.folder and trial.is_trained}) > 1:
         say("sweep", "These runs differ in their validation rows or tokens, so their losses don't compare.", "yellow")
+    elif (best := ranked[0]).folder and math.isfinite(best.loss):
+        say("winner", f"{best.label}, by its validation loss. Its verdict is {best.result}: {best.folder.path}", "bold")
 
 
 def _yardstick(folder: RunFolder) -> tuple[str, str | None]:

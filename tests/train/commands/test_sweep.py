@@ -23,21 +23,31 @@ def test_a_sweep_outlasts_a_failed_gate_and_a_broken_run_and_ranks_on_validation
         ("2", 1e-7, "fail"),
         ("", 30, "broke"),
     ]
-    assert sorted(Path(row[-1]) for row in rows) == sorted(Path("sweep").iterdir())
+    assert sorted(Path(row[-1]) for row in rows) == sorted(Path("sweep").glob("train*"))
     assert float(rows[0][2]) == pytest.approx(metrics(Path(rows[0][-1]))[-1]["validation_loss"], abs=1e-4)
     assert "don't compare" not in table
+    assert f"0.003, by its validation loss. Its verdict is pass: {rows[0][-1]}" in table
+    assert "Gate learned" in next(Path("sweep").glob("*.html")).read_text()
+
+
+def test_each_task_of_a_slurm_array_does_one_run_and_the_last_compares_them(job, monkeypatch, capsys):
+    for task, exits, finished in [(1, 0, 1), (2, 2, 1), (0, 0, 2)]:
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        assert main(["-m", *job, "method.rank=2,4"]) == exits
+        assert len(list(Path("runs").glob("*/model"))) == finished
+        assert ("winner" in capsys.readouterr().out) == bool(list(Path("runs").glob("*.html"))) == (finished == 2)
 
 
 def test_losses_on_other_rows_are_not_passed_off_as_comparable(job, capsys):
     assert main(["-m", *job, "seed=1,2"]) == 0
-    assert len(list(Path("runs").iterdir())) == 2
+    assert len(list(Path("runs").glob("run-*"))) == 2
     assert "don't compare" in capsys.readouterr().out
 
 
 def test_runs_with_the_same_weights_keep_their_own_verdicts(job):
     gate = ["eval.gates.low.metric=loss", "eval.gates.low.interval=false", "eval.gates.low.max=20,0.1"]
     assert main(["-m", *job, *gate]) == 3
-    assert sorted(read_json(run / "status.json")["state"] for run in Path("runs").iterdir()) == ["fail", "pass"]
+    assert sorted(read_json(run / "status.json")["state"] for run in Path("runs").glob("run-*")) == ["fail", "pass"]
 
 
 def test_hydras_sweep_grammar():

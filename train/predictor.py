@@ -1,0 +1,114 @@
+"""A finished run's model, asked as its gates asked it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from data_prep.readers.as_is import example_of
+from data_prep.readers.records import BadRow, SetAside
+from eval.predict import token_limit
+from retort.config.compose import compose_for_run
+from retort.config.schema import Config, ModelSource
+from retort.errors import InputError
+from retort.example import Example, usual_system_prompt, usual_tools
+from retort.inference.local import Generator
+from retort.inference.models import Model
+from retort.inference.resolve import device_for, resolve_model
+from retort.io.files import digest, read_users_text
+from retort.model.device import explaining_exhaustion
+from retort.runs.stored import StoredRun
+from retort.tokenization.rendering import TemplateMismatch
+from retort.tokenization.replies import Prediction
+
+ROWS_READ = 1000  # of the run's own, to see what its prompts share and how long its answers are
+LOOK_AHEAD = 2048  # rows that are answered together, so that the batch stays full and prefixes are shared
+
+
+@dataclass(frozen=True)
+class Predictor:
+    config: Config
+    model: Model
+    trained: Sequence[Example]  # the first of the run's training rows
+    system: str  # for a prompt that has none
+    tools: list[dict[str, Any]] | None
+    limit: int  # on an answer's tokens
+    generator: Generator | None = None
+
+    @staticmethod
+    def of(name: str, config: Config) -> "Predictor":
+        """Loads no weights. `name` is a run's folder, or its model or export."""
+        run = StoredRun.named(name)
+        device = device_for(name, config)
+        model = resolve_model("run", ModelSource(model=name), config, device, base_name=config.model.name)
+        trained, file = list(islice(run.examples("train"), ROWS_READ)), config.data.system_file
+        system = read_users_text("data.system_file", file).strip() if file else usual_system_prompt(trained)
+        limit = config.eval.max_new_tokens or token_limit(
+            model.encoder, [*trained, *islice(run.examples("test"), ROWS_READ)], tight=False, tuned=True
+        )
+        return Predictor(config, model, trained, system, usual_tools(trained), limit)
+
+    @staticmethod
+    @contextmanager
+    def loaded(name: str, settings: Mapping[str, Any]) -> Iterator["Predictor"]:
+        with Predictor.of(name, compose_for_run(name, (), settings)).load() as predictor:
+            yield predictor
+
+    @contextmanager
+    def load(self, examples: Sequence[Example] = ()) -> Iterator["Predictor"]:
+        """`examples` are like those that it will be asked, and by default are training rows."""
+        with explaining_exhaustion(), self.model.load(examples or self.trained, self.limit, self.config) as generator:
+            yield replace(self, generator=generator)
+
+    @property
+    def identity(self) -> str:
+        """Changes with anything that changes an answer to the same Example."""
+        return digest([self.model.identity(), self.limit])
+
+    def example(self, place: str, fields: dict[str, Any]) -> Example | str:
+        """Returns a row as the model is asked it, or why it can't be asked."""
+        try:
+            example = example_of(place, fields, self.config.data, self.system)
+            example = replace(example, tools=example.tools or self.tools)
+            if encoder := self.model.encoder:
+                encoder.check_prompt(example)
+        except (BadRow, SetAside, TemplateMismatch) as problem:
+            return str(problem)
+        return example
+
+    def predict(self, examples: Sequence[Example | str], on_row: Callable[[], None] = lambda: None) -> list[Prediction]:
+        """Returns the answers in the examples' order. In place of an example, a reason gives a failed prediction."""
+        assert self.generator
+        keys = [prompt_key(example) for example in examples]
+        distinct = {key: replace(e, id=key) for key, e in zip(keys, examples, strict=True) if isinstance(e, Example)}
+        answers, askers = {}, Counter(keys)
+        with explaining_exhaustion():
+            for answer in self.generator.generate(list(distinct.values()), self.limit) if distinct else ():
+                answers[answer.id] = answer
+                for _ in range(askers[answer.id]):
+                    on_row()
+        return [
+            replace(answers[key], id=example.id) if isinstance(example, Example) else Prediction.failed("", example)
+            for key, example in zip(keys, examples, strict=True)
+        ]
+
+    def predict_rows(self, prompts: Iterable[Any]) -> list[Prediction]:
+        """Answers texts, lists of messages or rows. Each prediction's id is its prompt's index."""
+        examples = [self._given(str(at), prompt) for at, prompt in enumerate(prompts)]
+        if examples and all(isinstance(example, str) for example in examples):
+            raise InputError(f"predict: none of the prompts can be asked. Of the first: {examples[0]}.")
+        starts = range(0, len(examples), LOOK_AHEAD)
+        answers = (answer for start in starts for answer in self.predict(examples[start : start + LOOK_AHEAD]))
+        return [replace(answer, id=str(at)) for at, answer in enumerate(answers)]
+
+    def _given(self, place: str, prompt: Any) -> Example | str:
+        if isinstance(prompt, dict):
+            return self.example(place, prompt)
+        messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
+        return self.example(place, {"messages": messages})
+
+
+def prompt_key(example: Example | str) -> str:
+    return digest([example.prompt, example.tools] if isinstance(example, Example) else example)
