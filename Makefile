@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint docs
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,9 @@ quickstart: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --quiet
+
+docs: install
+	$(BIN)/python -m retort.config.manual docs/config.md
 
 lint: install
 	$(BIN)/ruff check .

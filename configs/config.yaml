@@ -1,4 +1,4 @@
-# Later entries win, and the command line wins over all. Other defaults are in retort/config.py.
+# Later entries win, and the command line wins over all. Other defaults are in retort/config/schema.py.
 defaults:
   - _self_
   - model: null

@@ -6,14 +6,16 @@ from retort.config.schema import Config
 from retort.errors import Exit, InputError
 from retort.io.console import say
 
-KEYS = """\
-Common keys (docs/distillation.md has them all):
-  data.path=FILE              prompts, with or without answers
-  model.name=ID               the student
-  teacher.model=NAME          a hub id, a folder or a run; with teacher.url, the name that the server knows
-  teacher.url=URL             an OpenAI-compatible server; teacher.key_env names the variable that holds its key
-  teacher.system_file=FILE    a system prompt for the teacher alone
-  dry_run=true                estimate tokens and cost, and stop"""
+KEYS = (
+    "data.path",
+    "model.name",
+    "teacher.model",
+    "teacher.url",
+    "teacher.key_env",
+    "teacher.system_file",
+    "teacher.budget",
+    "dry_run",
+)
 
 
 def _job(config: Config) -> Exit:

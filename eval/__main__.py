@@ -5,15 +5,18 @@ from retort.cli.command import run_command
 from retort.config.schema import Config
 from retort.errors import Exit, InputError
 
-KEYS = """\
-Common keys (docs/gates.md has the rest):
-  eval.model=NAME             a run folder, an adapter, a model folder, a hub id or a .gguf file
-  eval.url=URL                an OpenAI-compatible server; eval.key_env names the variable that holds its key
-  data.test=FILE              the rows to judge; a run folder brings its own, and its gates
-  recipe=NAME or FILE         take the gates and the test rows of this training job
-  eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=MODEL
-  out=FOLDER                  runs/<name>-eval-<hash> by default
-  dry_run=true                check the gates and stop"""
+KEYS = (
+    "eval.model",
+    "eval.url",
+    "eval.key_env",
+    "data.test",
+    "eval.gates.NAME.metric",
+    "eval.gates.NAME.min",
+    "eval.gates.NAME.vs",
+    "eval.trust_run",
+    "out",
+    "dry_run",
+)
 
 
 def _job(config: Config) -> Exit:

@@ -14,7 +14,8 @@ from scipy import optimize, special
 MISS = 0.025  # on each side, so 95% in all
 # With no known worst score, one is imagined this many times as far from the mean as the worst that was seen.
 UNSEEN_TAIL = 2
-FEW_ROWS = 30  # fewer show too little of a tail to bound an unbounded mean, or for the normal law to hold
+FEW_ROWS = 30  # fewer show little of a tail, and are far from the normal law, so their intervals are widened
+FEWEST_UNBOUNDED = 10  # rows, to bound an unbounded mean at all
 EXACT_MISSES = 1.8  # times MISS, the most that a share's interval may miss on one side
 
 Scores = NDArray[np.float64]
@@ -130,10 +131,11 @@ def _lower_bound(scores: Scores, bounds: Bounds, surprise: float, n: float, miss
     (least, most), mean = bounds, float(scores.mean())
     if math.isfinite(least) and math.isfinite(most):
         return _gaffke(scores, least, n, miss)
-    if n < (2 if math.isfinite(least) else FEW_ROWS):
+    if n < (2 if math.isfinite(least) else FEWEST_UNBOUNDED):
         return least
     student = mean + float(special.stdtrit(n - 1, miss) * scores.std(ddof=1)) / math.sqrt(n)
-    imagined = max(least, mean - max(surprise, UNSEEN_TAIL * (mean - float(scores.min()))))
+    tail = max(surprise, UNSEEN_TAIL * (mean - float(scores.min()))) * max(1, FEW_ROWS / n) ** 2
+    imagined = max(least, mean - tail)
     return max(least, min(student, _gaffke(scores, imagined, n, miss)))
 
 

@@ -38,8 +38,8 @@ class Figure:
 
     @property
     def interval_text(self) -> str:
-        if self.low == self.high:  # judged without one, or open at both ends
-            return "none"
+        if self.low == self.high:
+            return "too few rows" if self.low is None and self.value is not None else "none"
         low, high = (number(end, signed=self.other is not None) for end in (self.low, self.high))
         return f"over {low}" if self.high is None else f"under {high}" if self.low is None else f"{low} to {high}"
 

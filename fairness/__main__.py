@@ -6,12 +6,7 @@ from retort.cli.command import run_command
 from retort.config.schema import Config, Gate
 from retort.errors import Exit, InputError
 
-KEYS = """\
-Common keys (docs/fairness.md has them all):
-  data.path=FILE              the rows to audit, all of them, as they stand
-  data.group=COLUMN           the column that names each row's group
-  eval.model=NAME             also ask this model each row and its counterfactual; or eval.url=URL
-  fairness.words=FILE         your own names and word pairs"""
+KEYS = ("data.path", "data.group", "eval.model", "eval.url", "fairness.words")
 STEADY = Gate(metric="flip_rate", max=0.05)
 
 

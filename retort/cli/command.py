@@ -9,6 +9,7 @@ from pathlib import Path
 from retort import __version__
 from retort.cli.environment import configure_torch, quiet_libraries
 from retort.config.compose import compose, multirun
+from retort.config.manual import help_lines
 from retort.config.schema import Config
 from retort.distributed import signals
 from retort.distributed.launch import has_peers, is_worker, on_all_devices
@@ -19,20 +20,11 @@ from retort.io.files import explaining_full_disk
 from retort.io.sources import data_sources
 
 MULTIRUN = {"-m", "--multirun"}
-KEYS = """\
-Common keys (docs/config.md has them all):
-  data.path=FILE              JSONL, JSON, CSV, TSV or Parquet; a glob, a list or a hub dataset
-  data.prompt=COLUMN          with data.completion, where the columns have unusual names
-  model.name=ID               a hub id or a folder
-  method=full|lora|qlora      how to tune; lora by default
-  teacher.model=ID            distil: this model answers the prompts, and model.name learns its answers
-  fairness=paired|group       a fairness term; replay.own_answers=true or replay.path=FILE against forgetting
-  train.epochs=2              also train.learning_rate, train.batch_size, train.max_steps
-  eval.gates.NAME.metric=...  exact_match, loss, rouge_l, rules and more, with .min, .max or .vs=base
-  export.formats=[...]        merged, gguf; made once the gates pass
-  out=FOLDER                  runs/<recipe>-<hash> by default; the same command again resumes it
-  devices=N                   every visible GPU by default; train.shard=true splits the model over them
-  dry_run=true                show the plan and stop"""
+KEYS = (
+    *("data.path", "data.prompt", "data.completion", "model.name", "method.name", "teacher.model", "fairness.name"),
+    *("replay.path", "train.epochs", "train.learning_rate", "eval.gates.NAME.metric", "eval.gates.NAME.min"),
+    *("export.formats", "out", "devices", "dry_run"),
+)
 EXIT_CODES = (
     "Exit codes: 0 passed, 1 the run broke, 2 bad config or input, 3 a gate didn't pass, 75 stopped by a signal."
 )
@@ -44,14 +36,15 @@ def run_command(
     job: Callable[[Config], Exit],
     arguments: Sequence[str] | None,
     *,
-    keys: str = KEYS,
+    keys: Sequence[str] = KEYS,
     training_job: bool = True,
     runs_models: bool = True,
     sweep: Callable[[Mapping[str, Config]], Exit] | None = None,
 ) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
-        console.print(_help(name, purpose, keys), soft_wrap=True)
+        asked = help_lines([argument for argument in arguments if "=" not in argument], console.width)
+        console.print("\n".join(asked) or _help(name, purpose, keys), soft_wrap=True)
         return Exit.DONE if arguments else Exit.BAD_INPUT
     if "--version" in arguments:
         console.print(f"retort {__version__}")
@@ -105,11 +98,12 @@ def exit_code_of(job: Callable[[], Exit]) -> int:
             return ending.exit_code
 
 
-def _help(name: str, purpose: str, keys: str) -> str:
+def _help(name: str, purpose: str, keys: Sequence[str]) -> str:
     # A recipe opens with two comment lines: its command, then what it does.
     recipes = [
         f"  {recipe:<18}{path.read_text(encoding='utf-8').splitlines()[1].removeprefix('# ')}"
         for recipe, path in bundled.recipes().items()
     ]
     usage = f"Usage: python -m {name} [recipe=NAME or FILE] [key=value ...]"
-    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", keys, "", EXIT_CODES])
+    common = ["Common keys (--help SECTION lists all of one, such as data or train):", *help_lines(keys, console.width)]
+    return "\n".join([purpose, "", usage, "", "Recipes:", *recipes, "", *common, "", EXIT_CODES])

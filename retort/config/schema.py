@@ -1,4 +1,7 @@
-"""The config schema: every key, its default and its limits. docs/config.md is the manual for it."""
+"""The config schema: every key, its default and its limits.
+
+The fields' docstrings are the text of --help and docs/config.md. After changing one, run `make docs`.
+"""
 
 import json
 import re
@@ -66,67 +69,113 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 @section
 class ModelConfig:
-    name: str = ""  # a command that needs it says so
+    name: str = ""
+    """A hub id or a folder, not saved quantized. Default: required."""
     revision: str | None = None
+    """A branch, tag or commit. Default: main."""
     template: str = "auto"
+    """The chat template: `llama2`, `chatml`, `plain` or a Jinja file. `auto` is the tokenizer's own, or else
+    `plain`."""
     template_args: TemplateArguments = field(default_factory=dict)
+    """Variables for the template, as in `{enable_thinking: false}`."""
     new_tokens: Names = ()
+    """Tokens to add and [train](training.md#new-and-untrained-tokens)."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`bf16`, `fp16` or `fp32`. `auto` is bf16 on a GPU that has it, else fp16; fp32 on a CPU."""
     trust_remote_code: bool = False
+    """Run code from the model's repository."""
 
 
 @section
 class MethodConfig:
     name: Literal["full", "lora", "qlora"] = "lora"
+    """`full`, `lora` or `qlora`; `method=qlora` for short."""
     rank: PositiveInt = 16
+    """The rank of each adapter."""
     alpha: PositiveFloat = 32
+    """An adapter's output is scaled by alpha ÷ rank."""
     dropout: Fraction = 0
+    """Dropout on the adapters' inputs. The base model's own dropout is always off."""
     targets: Names = ("all-linear",)
+    """The layers that get adapters, by name. The output head and the embeddings can't be targets."""
     rslora: bool = False
+    """Scale by alpha ÷ √rank."""
     dora: bool = False
+    """Learn each weight's magnitude apart from its direction."""
 
 
 @section
 class PatternConfig:
     regex: re.Pattern[str]
+    """What to look for."""
     action: Literal["set_aside", "replace"] = "set_aside"
+    """Whether a row with a match is set aside, or the match gets a stand-in."""
 
 
 @section
 class PrivacyConfig:
     enabled: bool = True
+    """Find and replace [private data](privacy.md)."""
     # Stored runs' identities hold the repr of this class.
     level: Literal["standard", "strict"] = field(default="standard", repr=False)
+    """`strict` also replaces every name, address, date and other identifier of HIPAA's, with two models."""
     allow: Names = ()
+    """Values, or `@domain`s, that may be trained on."""
     replace: Names = ()
+    """Recurring contacts, or `@domain`s, to replace without asking."""
     patterns: dict[str, re.Pattern[str] | PatternConfig] = field(default_factory=dict)
+    """`{name: regex}` sets matching rows aside; `{name: {regex: …, action: replace}}` gives a match a stand-in."""
     system_contacts: Literal["auto", "keep", "replace"] = "auto"
+    """`keep` or `replace` the contacts and names in system prompts."""
     region: str = "US"
+    """Whose phone numbers to recognise with no country code and no telling word."""
 
 
 @section
 class DataConfig:
-    path: Names = ()  # a command that needs it says so
+    path: Names = ()
+    """A file, glob, dataset folder or hub dataset, or a list of them. Default: required."""
     validation: ShareOrFile = 0.1
+    """The rows that choose the checkpoint: a fraction, or a source as for `data.path`. With 0, the last step is
+    kept."""
     test: ShareOrFile = 0.1
+    """The rows that the gates judge: a fraction above 0, or a source as for `data.path`."""
     prompt: Names = ()
+    """The prompt's column, or a list to join. Default: the usual names."""
     completion: Names = ()
+    """The answer's column, or a list to join. Default: the usual names."""
     system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
+    """The system prompt's column, or false for none. Default: the usual names."""
     system_file: str | None = None
+    """A system prompt for the rows that have none."""
     ignore: Names = ()
+    """Columns that [don't mean](data.md#keys-that-change-a-rows-meaning) what their names suggest."""
     literal: bool = False
+    """Take prompts and answers as written, even if they hold [messages](data.md#logs)."""
     reasoning: Literal["keep", "remove"] = "keep"
+    """`remove` trains on the answers without their reasoning."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """A legacy code page, such as `cp1252`. Default: UTF-8."""
     max_length: PositiveInt | None = None
+    """Tokens in a row. Default: 2,048, or the model's limit if less."""
     group: str | None = None
+    """The column that names a row's group. A row with a blank there is in no group."""
     stratify: str | None = None
+    """A column whose values each part gets in proportion."""
     keep_together: str | None = None
+    """A column whose rows go to one part, such as a customer id."""
     only: dict[str, CellTexts] = field(default_factory=dict)
+    """`{column: [values]}`: keep only these rows."""
     exclude: dict[str, CellTexts] = field(default_factory=dict)
+    """`{column: [values]}`: set these rows aside."""
     deduplicate: bool = True
+    """Remove identical rows, keeping the proportions among a prompt's answers."""
     near_duplicates: Literal["drop", "keep"] | None = None
+    """`drop` or `keep` the rows that repeat a given test or validation file's. Default: `drop`, up to 5%."""
     skip_unreadable: bool = False
+    """Set unreadable rows aside instead of stopping."""
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
+    """The scrub."""
 
     def __post_init__(self) -> None:
         shares = self.shares.values()
@@ -144,24 +193,43 @@ class DataConfig:
 
 @section
 class TrainConfig:
-    learning_rate: PositiveFloat  # its default comes with the method, from configs/method
+    learning_rate: PositiveFloat
+    """AdamW's peak rate. Default: 2e-4; 2e-5 for `full`."""
     batch_size: PositiveInt = 16
+    """Examples per update. There is no accumulation to set."""
     epochs: PositiveFloat = 2
+    """Passes over the training rows."""
     max_steps: PositiveInt | None = None
+    """Take exactly this many updates, in place of `train.epochs`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up: `cosine`, `linear` or `constant`."""
     warmup: Fraction = 0.05
+    """The share of the updates over which the learning rate rises."""
     weight_decay: NonNegativeFloat = 0
+    """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1
+    """Gradients are clipped to this norm; 0 turns clipping off."""
     validate_every: PositiveInt | None = None
+    """Updates between validations. Default: up to 10 times a run, and each epoch."""
     validation_rows: PositiveInt = 1000
+    """The most rows that a validation reads."""
     patience: NonNegativeInt = 3
+    """Stop after this many validations with no new best; 0 never stops."""
     save_every: PositiveInt = 200
+    """Updates between checkpoints. A new best is saved too."""
     save_minutes: PositiveFloat = 10
+    """The longest time between checkpoints."""
     shard: bool = False
+    """[Split the model](clusters.md#several-devices) over the devices, with FSDP2."""
     memory_gib: PositiveFloat | None = None
+    """Use no more of each GPU than this. A dry run [plans](memory.md) for GPUs of this size. Default: what is free."""
     pack_tokens: PositiveInt | Literal["auto"] = "auto"
+    """Tokens per forward pass. It changes memory and speed, not the result."""
     fast_path: bool = True
+    """false takes the reference path: transformers' own forward pass, one example at a time."""
     compile: bool | Literal["auto"] = "auto"
+    """[Compile each decoder layer](speed.md#compiling): `true`, `false`, or on a GPU when the run is long enough to
+    repay it."""
 
 
 @section
@@ -169,16 +237,33 @@ class ModelSource:
     """A model to ask: on disk or on the hub, or behind an OpenAI-compatible server."""
 
     model: str | None = None
+    """A run's folder, an adapter, a model folder, a hub id, a `.gguf` file, a server's URL, or the name that `url`
+    knows."""
     revision: str | None = None
+    """A branch, tag or commit. Default: main."""
     template: str = "auto"
+    """The chat template, as for `model.template`."""
     template_args: TemplateArguments = field(default_factory=dict)
+    """Variables for the template. A server is sent them as `chat_template_kwargs`."""
     four_bit: bool = False
+    """Load it in NF4. A QLoRA run of Retort's is loaded so anyway."""
     url: str | None = None
+    """The base URL of an OpenAI-compatible server, usually ending in `/v1`."""
     key_env: str | None = None
+    """The environment variable that holds the server's key. `OPENAI_API_KEY` is used unasked only for
+    `https://api.openai.com`."""
     concurrency: PositiveInt = 8
+    """Requests in flight."""
     timeout: PositiveFloat = 120
+    """Seconds to wait for a reply. A request is tried six times, honouring Retry-After. A rate limit is waited out
+    until no request has been answered for three minutes."""
     request: dict[str, Any] = field(default_factory=dict)
+    """Fields to add to each request; null removes one, as in `{temperature: null}`. `{max_completion_tokens: limit}`
+    sends the token limit under that name."""
     system_file: str | None = None
+    """Its own system prompt, in place of the one that the rows share; an empty file gives it none. A teacher's goes
+    before the row's own, so that the student learns to do without it. Default: none; for a run, the one that it was
+    tuned with."""
 
     def __post_init__(self) -> None:
         # None of these messages repeats the value, which may be a key.
@@ -215,28 +300,53 @@ def _named_model(value: Any) -> Any:
 @section
 class Gate:
     metric: str
+    """A [built-in metric or your own function](metrics.md)."""
     min: float | None = None
+    """The least that the mean score may be."""
     max: float | None = None
+    """The most that the mean score may be."""
     vs: str | None = None
+    """Another model, which it must beat on the same rows. `base` is the untuned model at the same precision and
+    quantization, `teacher` the teacher, `commonest` the commonest answer of the gate's rows, and `shuffled` the model's
+    own answer to another row."""
     margin: NonNegativeFloat | None = None
+    """With `vs`: it may be worse by this much."""
     by: Names = ()
+    """A column, or a list for their intersections. Every slice must meet the gate. `answer` slices by the row's
+    answer."""
     max_gap: NonNegativeFloat | None = None
+    """With `by`: the most that the best slice's mean may exceed the worst's."""
     percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
+    """With `min` or `max`: limit this percentile instead of the mean."""
     better: Literal["higher", "lower"] | None = None
+    """`higher` or `lower`, against the metric's usual direction, as for `refusal` on harmful prompts."""
     interval: bool = True
+    """false judges the value itself, for rows that are the requirement and not a sample."""
     data: str | None = None
+    """The gate's [own rows](gates.md#a-gates-own-data), in place of the test rows."""
     system: bool = True
+    """false keeps `data.system_file` from the gate's own rows."""
     scrub: bool = True
-    # Each of these belongs to some metrics only.
+    """false sends this gate's rows to served models and judges with their [private
+    data](privacy.md#what-leaves-the-machine) as written."""
     schema: str | dict[str, Any] | None = None
+    """For `json_schema`: a JSON file, or the schema itself."""
     fields: Names = ()
-    rules: Annotated[tuple[dict[str, Any] | str, ...], BeforeValidator(_listed)] = ()  # rules, or files of them
+    """For `field_accuracy`: the fields that count."""
+    rules: Annotated[tuple[dict[str, Any] | str, ...], BeforeValidator(_listed)] = ()
+    """For `rules`: [golden rules](metrics.md#golden-rules), or files of them."""
     rubric: str | None = None
+    """For a [judged metric](metrics.md#judges): what a good answer does, or a `.txt` or `.md` file that says so."""
     context: str | None = None
+    """For a judged metric: the column that an answer is checked against."""
     judges: Names = ()
+    """For a judged metric: its judges, in place of `eval.judges`."""
     labels: str | None = None
+    """For a judged metric: a file of answers that you have judged, to check the judges by."""
     positive: CellTexts = ()
+    """For a [parity metric](fairness.md#gates): the answer that favours a person."""
     pattern: re.Pattern[str] | None = None
+    """For `final_answer`: a regular expression whose last match, or its first group, is the answer."""
 
     def __post_init__(self) -> None:
         bounded = self.min is not None or self.max is not None
@@ -254,34 +364,64 @@ class Gate:
 
 @section
 class EvalConfig(ModelSource):
-    gates: dict[str, Gate | None] = field(default_factory=dict)  # null switches off a recipe's gate
+    gates: dict[str, Gate | None] = field(default_factory=dict)
+    """What the model must do: [gates](gates.md) by name, each with the [keys of a gate](#a-gate). null drops a recipe's
+    gate. Default: [chosen from the data](gates.md#the-default-gates)."""
     models: dict[str, Annotated[ModelSource, BeforeValidator(_named_model)]] = field(default_factory=dict)
+    """Models for `vs` and `judges` by name, each with the [keys of a model](#a-model)."""
     judges: Names = ()
+    """The [judge models](metrics.md#judges)."""
     judge_controls: bool = True
+    """Test each judge on two plain cases."""
     judge_tokens: PositiveInt = 1024
+    """The limit on a judge's reply."""
     max_new_tokens: PositiveInt | None = None
+    """The limit on an answer. Default: [from the references](gates.md#verdicts)."""
     trust_run: bool = False
+    """Let the run that `python -m eval` opens [name code and keys](gates.md#python--m-eval)."""
 
 
 @section
 class TeacherConfig(ModelSource):
     max_new_tokens: PositiveInt = 1024
+    """The limit on an answer, with its reasoning."""
     samples: PositiveInt = 1
+    """Answers to each prompt. Each is a request of its own; `n` is never sent."""
     temperature: NonNegativeFloat | None = None
+    """For the training prompts; test prompts are answered greedily. A model that refuses one samples at its own
+    default. Default: 0, or 0.8 with several samples."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """The share of probability that samples are drawn from. It is sent only when under 1."""
     keep_answers: bool = False
+    """Train on a row's own answer where it has one, and ask only for the others."""
     reasoning: Literal["remove", "keep"] = "remove"
+    """`keep` teaches it, [in the student's own form](training.md#reasoning)."""
     drop_refusals: bool = False
+    """Leave out the answers that refuse."""
     filters: dict[str, Gate | None] = field(default_factory=dict)
+    """Named [metrics](metrics.md) with `min` or `max`, which each answer must meet."""
     select: Literal["all", "best", "majority"] = "all"
+    """Of a prompt's samples that pass: every distinct one, the `best` by the first filter, or the `majority`."""
     vote_on: re.Pattern[str] | None = None
+    """A pattern whose last match, or its first group, is the vote. Without one, the vote is the [final
+    answer](metrics.md#against-a-reference), if the answer has a boxed value or ends on a number, and otherwise the
+    whole answer. Numbers count by value. A majority takes two votes and no tie."""
     max_lost: Fraction = 0.2
+    """Losing more of the prompts to faults stops the run, and `teacher-rejected.jsonl` gives the reasons. Those lost to
+    filters, votes or `drop_refusals` don't count. With 30 test prompts or more, it is checked on those before the rest
+    are asked."""
     batch: str | None = None
+    """A folder for [Batch files](distillation.md#batch-files)."""
     input_price: NonNegativeFloat = 0
+    """The price of a million tokens read, for the estimate and the budget."""
     output_price: NonNegativeFloat = 0
+    """The price of a million tokens written."""
     budget: PositiveFloat | None = None
+    """The most that this job's answers may cost, counting those already cached."""
     kl_weight: NonNegativeFloat = 0
+    """The weight of the term that teaches [the teacher's logits](distillation.md#learning-the-teachers-logits)."""
     kl_temperature: PositiveFloat = 1
+    """The temperature of that term."""
 
     def __post_init__(self) -> None:
         ModelSource.__post_init__(self)
@@ -314,13 +454,22 @@ def _defaults(instance: Any) -> dict[str, Any]:
 @section
 class FairnessConfig:
     name: Literal["none", "paired", "group"] = "none"
-    weight: NonNegativeFloat = 0  # its default comes with the term, from configs/fairness
+    """`paired` or `group`; `fairness=paired` for short."""
+    weight: NonNegativeFloat = 0
+    """The loss is cross-entropy + weight × the term. `metrics.jsonl` logs the term as `fairness`. Default: 1."""
     within_label: bool = False
+    """With `group`: compare groups only among rows with the same answer, as equalized odds does."""
     balance: bool = False
+    """Draw every group equally often."""
     augment: bool = False
+    """Add each training row's counterfactual, with the same answer."""
     drop_stereotypes: bool = False
+    """Leave out training rows whose answer generalises about a group. It goes by English phrases, and finds only blunt
+    ones."""
     words: str | None = None
+    """Your own [words to swap](fairness.md#counterfactuals). Default: a small shipped list."""
     opt_out: str = "no_swap"
+    """A column. A row with `true`, `yes` or `1` there has no counterfactual, for where gender rightly matters."""
 
     def __post_init__(self) -> None:
         if self.name == "none" and self.weight:
@@ -336,12 +485,19 @@ class FairnessConfig:
 @section
 class ReplayConfig:
     path: Names = ()
+    """General rows in any [format](data.md)."""
     ratio: Annotated[float, Field(gt=0, le=0.9)] = 0.1
+    """Replayed rows' share of the examples in `train.batch_size`, and of the loss however long they are."""
     own_answers: bool = False
+    """The base model answers the prompts of `replay.path`, or else 150 bundled, model-written ones."""
     prompt: Names = ()
+    """The prompt's column in `replay.path`. Default: the usual names."""
     completion: Names = ()
+    """The answer's column in `replay.path`. Default: the usual names."""
     max_length: PositiveInt | None = None
+    """Longer rows are set aside. Default: as for the task."""
     max_new_tokens: PositiveInt = 384
+    """The limit on the base's answers. Those cut off are set aside."""
 
     def __post_init__(self) -> None:
         if not self.is_on and vars(self) != _defaults(self):
@@ -359,38 +515,65 @@ class ReplayConfig:
 @section
 class ExportConfig:
     formats: Annotated[tuple[Literal["merged", "gguf"], ...], BeforeValidator(_listed)] = ()
+    """`merged`, `gguf` or both."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The precision of the merged weights: `fp32`, `bf16` or `fp16`. Default: the run's."""
     quantization: Annotated[str, Field(pattern=r"^\w+$")] = "q8_0"
+    """The GGUF file's type: `f32`, `f16`, `bf16`, or any type of `llama-quantize`, such as `q4_k_m`."""
     llama_cpp: str | None = None
+    """A checkout with `convert_hf_to_gguf.py`. Its programs are looked for there, in `build/bin` and `bin`, then on the
+    PATH. Default: `$LLAMA_CPP`."""
 
 
 @section
 class WandbConfig:
     mode: Literal["auto", "offline", "disabled"] = "auto"
+    """`auto` logs online when logged in, and else offline. Or `offline` or `disabled`."""
     project: str | None = None
+    """The project that runs are logged to. Default: `WANDB_PROJECT`, else `retort`."""
     entity: str | None = None
+    """The user or team that owns the project. Default: your default."""
     samples: NonNegativeInt = 0
+    """Send this many test rows, with their text."""
 
 
 @section
 class Config:
     model: ModelConfig
+    """The base model."""
     method: MethodConfig
+    """How it is tuned."""
     data: DataConfig
+    """The rows, and how they are read and split."""
     train: TrainConfig
+    """The optimizer, validation, checkpoints and speed."""
     fairness: FairnessConfig = field(default_factory=FairnessConfig)
+    """An optional fairness term."""
     replay: ReplayConfig = field(default_factory=ReplayConfig)
+    """General rows against forgetting."""
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    """A model whose answers are learned."""
     eval: EvalConfig = field(default_factory=EvalConfig)
+    """The gates."""
     export: ExportConfig = field(default_factory=ExportConfig)
+    """What is made of a model that passes."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    """Tracking in Weights & Biases."""
     name: Annotated[str, Field(pattern=r"^[^/\\]+$")] = "run"
+    """Names the folder and the W&B group. Default: the recipe's, or `run`."""
     out: str | None = None
+    """The [run folder](runs.md). Default: `runs/<name>-<hash>`."""
     cache_dir: str | None = None
+    """Where [teachers' and judges' answers](runs.md#the-answer-cache) are kept. Default: `~/.cache/retort`."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the split, the order of examples, the adapters' start and dropout."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`cuda` or `cpu`. `auto` refuses a model of over a billion parameters without a GPU."""
     devices: PositiveInt | Literal["auto"] = "auto"
+    """How many [ranks](clusters.md#several-devices) on each machine; every visible GPU by default."""
     dry_run: bool = False
+    """Show rows, lengths, trainable parameters, the [memory plan](memory.md) and examples; load no weights, write
+    nothing."""
 
 
 def as_plain(value: Any) -> Any:

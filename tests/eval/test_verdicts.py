@@ -116,7 +116,7 @@ def test_one_failure_outweighs_everything():
     assert list(map(overall, verdicts)) == ["inconclusive", "pass", "inconclusive", "fail"]
 
 
-@pytest.mark.parametrize("theirs", [None, [9.0] * 29])
+@pytest.mark.parametrize("theirs", [None, [9.0] * 9])
 def test_too_few_unbounded_scores_are_inconclusive_however_good(theirs):
-    result = judged([1.0] * 29, theirs, metric="loss", **{"vs": "base"} if theirs else {"max": 50})
-    assert (result.verdict, result.rows_needed) == ("inconclusive", pytest.approx(30, abs=1))
+    result = judged([1.0] * 9, theirs, metric="loss", **{"vs": "base"} if theirs else {"max": 50})
+    assert (result.verdict, result.rows_needed) == ("inconclusive", pytest.approx(10, abs=1))

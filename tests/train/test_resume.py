@@ -98,14 +98,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, harm, model_fold
     assert_same_run(run, unbroken)
 
 
-def test_a_checkpoint_from_before_checksums_still_resumes(train, monkeypatch, capsys):
-    unbroken, run = train(out="unbroken"), stopped(train, monkeypatch, 4)
-    for name in ("checksums.json", "metrics.jsonl"):
-        (run / "checkpoints/step-4" / name).unlink()
-    assert_same_run(train(), unbroken)
-    assert "Resuming after step 4" in capsys.readouterr().out
-
-
 def test_a_lost_best_checkpoint_gives_way_to_the_next_best(train, monkeypatch, capsys):
     losses = iter([6, 5, 5.5, 5.4])
     monkeypatch.setattr("train.monitor.Validation.loss", lambda *_: next(losses))

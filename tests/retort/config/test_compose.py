@@ -1,14 +1,18 @@
-import dataclasses
 import re
 from pathlib import Path
-from typing import get_type_hints
 
 import pytest
 import yaml
 
+import distill.__main__
+import eval.__main__
+import fairness.__main__
+import train.__main__
 from eval.gates import named_gates
+from retort.cli import command as cli
+from retort.config import manual
 from retort.config.compose import compose
-from retort.config.schema import Config, Gate, ModelSource, as_plain
+from retort.config.schema import Gate, as_plain
 from retort.errors import InputError
 from retort.io import bundled
 
@@ -105,15 +109,11 @@ def test_a_broken_recipe_is_refused(text):
         compose(["recipe=mine.yaml", *JOB])
 
 
-def test_the_manual_lists_every_key():
-    def keys(schema, prefix):
-        for name, kind in get_type_hints(schema).items():
-            yield from keys(kind, f"{prefix}{name}.") if dataclasses.is_dataclass(kind) else [prefix + name]
-
-    manual = "".join(page.read_text() for page in bundled.folder("docs").glob("*.md"))
-    # The keys of a gate and of a model are listed once, without a prefix.
-    short = {*keys(Gate, ""), *keys(ModelSource, "")}
-    wanted = [
-        key for key in keys(Config, "") if key.removeprefix("eval.").removeprefix("teacher.") not in short
-    ] + sorted(short)
-    assert [key for key in wanted if not re.search(f"`{key}[`:]", manual)] == []
+def test_the_manual_and_the_help_come_from_the_schema(capsys):
+    page = (bundled.folder("docs") / "config.md").read_text()
+    assert manual.with_tables(page) == page, "run make docs"
+    assert "| `train.batch_size` | 16 | Examples per update" in page
+    assert train.__main__.main(["--help", "train"]) == 0
+    assert re.search(r"train.batch_size +Examples per update.*Default: 16", capsys.readouterr().out)
+    for command in (cli, eval.__main__, distill.__main__, fairness.__main__):
+        assert all(manual.help_lines([key], 120) for key in command.KEYS)
