@@ -25,6 +25,7 @@ from retort.model.loading import load_weights
 from retort.tokenization.encoder import Encoded
 from train.memory.autotune import MemoryAutotuner, training_engine
 from train.methods import with_adapters
+from train.objectives import CrossEntropy
 from train.sampler import Steps
 from train.trainer import StepTrainer
 
@@ -120,7 +121,10 @@ def _train(
             lengths = Lengths.of(task.rows, task.batch_size)
             probes = [*steps[0].examples, max(task.rows, key=lambda row: row.length)]
             autotuner = MemoryAutotuner(engine, footprint, lengths, config, probes)
-            trainer, tokens = StepTrainer(autotuner, tokenizer, steps, config, Path(folder)), [s.tokens for s in steps]
+            trainer, tokens = (
+                StepTrainer(autotuner, tokenizer, steps, config, Path(folder), CrossEntropy()),
+                [s.tokens for s in steps],
+            )
             planned, pack_tokens = autotuner.plan.peak(footprint, lengths) / GIB, autotuner.plan.pack_tokens
         trainer.add_callback(watch := Stopwatch())
         trainer.train()

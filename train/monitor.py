@@ -28,9 +28,7 @@ class Validation:
     every: int
 
     def loss(self, trainer: StepTrainer) -> float:
-        sequences = [sequence for row in self.rows for sequence in row.sequences]
-        own = -sum(float(logprobs.sum()) for _, logprobs in trainer.engine.logprobs(sequences))
-        return sum(trainer.engine.group.all_gather(lambda: own)) / sum(row.supervised_tokens for row in self.rows)
+        return trainer.objective.validation_loss(self.rows, trainer.engine)
 
 
 class Decision(NamedTuple):

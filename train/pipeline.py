@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, islice
 
 from data_prep import seen
@@ -39,12 +38,12 @@ from train.export import stage as export
 from train.fair import Fair
 from train.memory.forecast import Forecast, show_plan
 from train.methods import count_parameters
+from train.objectives import CrossEntropy
 from train.parallel import refuse_idle_sharding
 from train.replay import planned_replay, stored_replay
 from train.sampler import Mix, Steps
 from train.stage import lengths_of, probes_of, save_model, tune
 from train.summary import RunResult
-from train.tuning import TermMaker, ready
 
 LARGEST_ON_CPU = 1_000_000_000
 
@@ -197,10 +196,10 @@ class Job:
 
     def _tune(self, inputs: TrainingInputs, tracker: Tracker) -> None:
         config, model, data = self.config, self.model, inputs.fair.data
-        terms: list[TermMaker] = [partial(ready, term) for term in inputs.fair.terms]
-        if self.distillation and config.teacher.kl_weight:
-            terms.insert(0, losses.term_maker(self.distillation.teacher, data.train.examples, config))
-        tune(config, model.base, model.device, data, self.folder, tracker, inputs.steps, terms)
+        teacher = self.distillation.teacher if self.distillation and config.teacher.kl_weight else None
+        makers = [losses.term_maker(teacher, data.train.examples, config)] if teacher else []
+        objective = CrossEntropy(makers, inputs.fair.terms)
+        tune(config, model.base, model.device, data, self.folder, tracker, inputs.steps, objective)
 
     def _gate(self, evaluation: Evaluation) -> Results:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)

@@ -30,9 +30,10 @@ from retort.runs.tracking import Tracker
 from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
 from train.monitor import Recorder, Validation
+from train.objectives import Objective
 from train.sampler import Steps
 from train.tokens import added_tokens_in
-from train.tuning import TermMaker, Tuning
+from train.tuning import Tuning
 
 VALIDATIONS_PER_RUN = 10
 # Validating a row costs under half of training on one, so this keeps validation to about a tenth of the run.
@@ -48,7 +49,7 @@ def tune(
     folder: RunFolder,
     tracker: Tracker,
     steps: Steps,
-    terms: Sequence[TermMaker],
+    objective: Objective,
 ) -> None:
     checkpoints = Checkpoints(folder.checkpoints)
     done = checkpoints.newest_sound()
@@ -73,11 +74,11 @@ def tune(
                 lengths=lengths_of(probes, config, base),
                 compiled=compiles(config, base, device, steps),
                 validation=_validation(data.validation.encoded, steps, config.train),
-                terms=terms,
+                objective=objective,
                 added_tokens=() if done else added_tokens_in(chain(data.train.encoded, steps.mix.replay), base),
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
             )
-            if tuning.lead(Recorder(steps, history, checkpoints, tracker, config.train, device.precision == "fp16")):
+            if tuning.run(Recorder(steps, history, checkpoints, tracker, config.train, device.precision == "fp16")):
                 raise Stopped(f"Stopped, with step {len(history.rows)} saved. Run the same command to go on.")
 
     _settle_kept_step(history, checkpoints)

@@ -16,10 +16,11 @@ from trl import SFTConfig, SFTTrainer
 
 from retort.config.schema import TrainConfig
 from retort.engine.engine import Engine
-from retort.engine.step import Step, Term, loss_with
+from retort.engine.step import Step
 from train import parallel
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
 from train.memory.autotune import MemoryAutotuner
+from train.objectives import Objective
 from train.tokens import UntrainedTokens
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
@@ -42,11 +43,11 @@ class StepTrainer(SFTTrainer):
         steps: Sequence[Step],
         config: TrainConfig,
         folder: Path,
-        terms: Sequence[Term] = (),
+        objective: Objective,
         untrained: UntrainedTokens | None = None,
     ) -> None:
         engine = autotuner.engine
-        self.engine, self.autotuner, self.steps, self.terms = engine, autotuner, steps, terms
+        self.engine, self.autotuner, self.steps, self.objective = engine, autotuner, steps, objective
         self.untrained = untrained
         self.last_step: dict[str, float] = {}
         trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
@@ -78,18 +79,16 @@ class StepTrainer(SFTTrainer):
         return self.autotuner.within_memory(partial(self._take, self.steps[inputs["step"]]))
 
     def _take(self, step: Step) -> Tensor:
-        engine, group = self.engine, self.engine.group
+        engine, group, objective = self.engine, self.engine.group, self.objective
         examples, supervised_tokens = len(step.examples), step.supervised_tokens
         torch.manual_seed(step.seed + group.rank)
         if not engine.model.training:
             engine.model.train()
-        for term in self.terms:
-            step = term.begin(step, engine)
-        weight = step.weight / group.size  # gradients and the logged loss are both averaged over the ranks
+        step = objective.prepare(step, engine)
+        weight = objective.normalizer(step) / group.size  # gradients and the logged loss are averaged over the ranks
         passes = engine.forward_backward(
-            step.sequences, loss_with(self.terms), lambda total: self.accelerator.backward(total / weight)
+            step.sequences, objective.loss(), lambda total: self.accelerator.backward(total / weight)
         )
-        loss = -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum() / weight
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
@@ -97,9 +96,9 @@ class StepTrainer(SFTTrainer):
                 group.all_gather(lambda: sum(engine.computed_tokens(p) for p, _ in passes if p.members))
             ),
             "supervised_tokens": supervised_tokens,
-            **{name: value for term in self.terms for name, value in term.figures().items()},
+            **objective.figures(),
         }
-        return loss  # the terms are logged apart
+        return objective.logged_loss(passes, engine) / weight
 
     def snapshot(self) -> Callable[[Path], None]:
         """Every rank calls this, and rank 0 calls its result, which writes a checkpoint into a folder."""
@@ -142,7 +141,7 @@ class StepTrainer(SFTTrainer):
         """The model was loaded from it, before being spread over the ranks."""
 
     def _move_model_to_device(self, *_: Any) -> None:
-        """It is there."""
+        """Does nothing, since the model was loaded onto its device."""
 
     def _wrap_model(self, *_: Any, **__: Any) -> torch.nn.Module:
         entry = self.engine.entry
@@ -156,7 +155,7 @@ class StepTrainer(SFTTrainer):
         self.state.log_history.clear()  # metrics.jsonl has it
 
     def _send_telemetry(self) -> None:
-        """Retort sends none."""
+        """Does nothing, since Retort sends no telemetry."""
 
 
 @contextmanager

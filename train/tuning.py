@@ -1,7 +1,7 @@
 """What every rank does to train: load the model, spread it, size the Packs, and take the Steps."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from retort.engine.engine import Engine
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.footprint import Footprint
 from retort.engine.memory import GIB, Lengths, cap_memory
-from retort.engine.step import Step, Term
+from retort.engine.step import Step
 from retort.io.console import say
 from retort.model.base import BaseModel
 from retort.model.device import Device, release_memory
@@ -21,16 +21,10 @@ from retort.tokenization.encoder import Encoded
 from train.memory.autotune import MemoryAutotuner, training_engine
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
+from train.objectives import Objective
 from train.parallel import spread
 from train.tokens import UntrainedTokens
 from train.trainer import StepTrainer
-
-TermMaker = Callable[[], AbstractContextManager[Term]]
-
-
-def ready(term: Term) -> AbstractContextManager[Term]:
-    """For a term that has nothing to load."""
-    return nullcontext(term)
 
 
 @dataclass(frozen=True)
@@ -47,12 +41,12 @@ class Tuning:
     lengths: Lengths
     compiled: bool
     validation: Validation | None
-    terms: Sequence[TermMaker]
+    objective: Objective
     added_tokens: Sequence[int]  # that the training rows hold
     found_pack_tokens: int | None  # by the run that is resumed
 
-    def lead(self, recorder: Recorder) -> bool:
-        """Whether a signal came, which leaves the last step saved."""
+    def run(self, recorder: Recorder) -> bool:
+        """Trains on every rank. Returns whether a signal came, which leaves the last step saved."""
         with process_group.current().commanding(self._run):
             return self._run(recorder)
 
@@ -65,11 +59,13 @@ class Tuning:
     def _train(self, recorder: Recorder | None) -> bool:
         cap_memory(self.device, self.config.train.memory_gib)
         with ExitStack() as stack:
-            terms = process_group.current().everywhere(lambda: [stack.enter_context(make()) for make in self.terms])
+            objective = process_group.current().everywhere(lambda: stack.enter_context(self.objective.loaded()))
             untrained = UntrainedTokens(self.base, self.added_tokens)
             tokenizer, autotuner = self.base.encoder.tokenizer, self._autotuner(self._engine(untrained))
             steps = _BroadcastSteps(recorder.steps if recorder else None, self.updates)
-            trainer = StepTrainer(autotuner, tokenizer, steps, self.config.train, self.checkpoints, terms, untrained)
+            trainer = StepTrainer(
+                autotuner, tokenizer, steps, self.config.train, self.checkpoints, objective, untrained
+            )
             trainer.add_callback(Monitor(trainer, self.validation, recorder))
             if recorder:
                 stack.enter_context(recorder.recording())

@@ -15,7 +15,7 @@ from retort.distributed import signals
 from retort.distributed.launch import has_peers, is_worker, on_all_devices
 from retort.errors import Exit, RetortError, Stopped
 from retort.io import bundled
-from retort.io.console import complain, console
+from retort.io.console import complain, console, say
 from retort.io.files import explaining_full_disk
 from retort.io.sources import data_sources
 
@@ -58,6 +58,8 @@ def run_command(
         else:
             config = compose(arguments, training_job=training_job)
             work = partial(job, config)
+        if not is_worker():
+            say("retort", f"{__version__}, loading its libraries")  # which takes seconds
         if not has_peers():
             data_sources(config.data)  # a missing file shouldn't wait for torch to load
         if runs_models and not config.dry_run:

@@ -17,14 +17,9 @@ from retort.privacy.scrub import Scrubber
 from retort.runs.folder import RunFolder
 
 PATIENCE_SECONDS = 20
-# The part before the slash is a dashboard section.
+NOT_CURVES = ("step", "examples", "pack_tokens", "base_validation_loss", "checkpoint_lost")
+# The part before the slash is a dashboard section. Any other figure, such as an objective's own, goes under train/.
 CURVES = {
-    "loss": "train/loss",
-    "kl": "train/kl",
-    "fairness": "train/fairness",
-    "grad_norm": "train/grad_norm",
-    "learning_rate": "train/learning_rate",
-    "epoch": "train/epoch",
     "validation_loss": "validation/loss",
     "tokens_per_second": "speed/tokens_per_second",
     "seconds": "speed/step_seconds",
@@ -63,7 +58,7 @@ class Tracker:
         if self._run is not None:
             with self._guard():
                 for row in rows[self._logged :]:
-                    curves = {name: row[key] for key, name in CURVES.items() if key in row}
+                    curves = {CURVES.get(key, f"train/{key}"): row[key] for key in row if key not in NOT_CURVES}
                     self._run.log({"step": row["step"]} | curves, step=row["step"], commit=True)
                 self._logged = max(self._logged, len(rows))
 
