@@ -97,7 +97,12 @@ def train(settings: Settings | None = None, recipe: PathLike | None = None) -> R
     A gate that doesn't pass is no error: look at the run's verdict.
     """
     with _as_a_library(), _composed(settings or {}, recipe, training_job=True) as config:
-        from retort.distributed.launch import on_all_devices
+        from retort.distributed.launch import has_peers, on_all_devices
+        from retort.runs.finished import Finished
+
+        if not has_peers() and (finished := Finished.find(config)):
+            finished.show()
+            return Run(finished.path, {"device": config.device})
         from train.pipeline import Job
 
         folders: list[Path] = []

@@ -120,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         case ["download", *rest]:
             purpose = "Fetch the models and data sets that this job takes from the hub."
             return run_command("train download", purpose, _download, rest, runs_models=False)
-    return run_command("train", PURPOSE, _job, arguments, sweep=_sweep)
+    return run_command("train", PURPOSE, _job, arguments, sweep=_sweep, may_have_finished=True)
 
 
 if __name__ == "__main__":

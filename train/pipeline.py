@@ -24,11 +24,12 @@ from retort.errors import Exit, InputError
 from retort.example import Example
 from retort.inference.models import LocalModel, Model
 from retort.inference.teacher import TEACHER
-from retort.io.console import say
+from retort.io.console import console, say
 from retort.io.files import is_complete, read_jsonl
 from retort.model.base import BaseModel
 from retort.model.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.model.provenance import Provenance
+from retort.runs.finished import Finished, inputs_of
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
 from retort.runs.stored import StoredRun
@@ -89,6 +90,7 @@ class Job:
 
     def run(self) -> Exit:
         config, folder, device = self.config, self.folder, self.model.device
+        inputs = None if config.dry_run else inputs_of(config)
         planned = self.plan()
         if config.dry_run:
             lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config, self.model.base)
@@ -109,6 +111,10 @@ class Job:
             with tracking(config, folder) as tracker, explaining_exhaustion():
                 result = self.finish(self.answered(planned), tracker)
             exit_code = folder.record_verdict(result.verdict)
+            if inputs and result.is_complete:
+                with console.capture() as summary:
+                    result.show()
+                Finished(folder.path, exit_code, summary.get().rstrip()).save(config, inputs)
         result.show()
         return exit_code
 

@@ -39,6 +39,13 @@ class RunResult:
     def verdict(self) -> Verdict:
         return overall([self.results.verdict, *(export.verdict for export in self.exports)])
 
+    @property
+    def is_complete(self) -> bool:
+        """False where a gate went unpassed for want of answers, which the same command would ask for again."""
+        return all(
+            results.is_complete for results in (self.results, *(each.results for each in self.exports)) if results
+        )
+
     def write(self) -> None:
         config = self.config
         facts = {"Base": config.model.name, "Method": config.method.name, "Training": self._training}

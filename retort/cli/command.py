@@ -18,6 +18,7 @@ from retort.io import bundled
 from retort.io.console import complain, console, say
 from retort.io.files import explaining_full_disk
 from retort.io.sources import data_sources
+from retort.runs.finished import Finished
 
 MULTIRUN = {"-m", "--multirun"}
 KEYS = (
@@ -40,6 +41,7 @@ def run_command(
     training_job: bool = True,
     runs_models: bool = True,
     sweep: Callable[[Mapping[str, Config]], Exit] | None = None,
+    may_have_finished: bool = False,
 ) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
@@ -58,6 +60,8 @@ def run_command(
         else:
             config = compose(arguments, training_job=training_job)
             work = partial(job, config)
+            if may_have_finished and not has_peers() and (finished := Finished.find(config)):
+                return finished.show()
         if not is_worker():
             say("retort", f"{__version__}, loading its libraries")  # which takes seconds
         if not has_peers():

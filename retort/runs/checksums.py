@@ -46,6 +46,9 @@ class Checksums:
             if not (self.run / name).is_file() or file_digest(self.run / name) != checksum
         }
 
+    def are_all_sound(self) -> bool:
+        return not any(self.damage(self.run / output) for output in self._recorded())
+
     def expected(self, output: Path) -> dict[str, str]:
         return self._recorded().get(self._name(output)) or self._inferred(output)
 

@@ -196,3 +196,19 @@ def test_help_and_mistakes_are_answered_without_loading_torch(arguments, code, e
     assert done.stdout.endswith(f"{code} False\n")
     assert expected in done.stdout + done.stderr
     assert len(done.stderr.splitlines()) <= 1
+
+
+def test_a_finished_run_answers_without_torch_until_anything_that_it_names_changes(job, capsys):
+    Path("rules.yaml").write_text("must_not_include: sorry")
+    job += ["eval.gates.kind={metric:rules,rules:rules.yaml,min:0,interval:false}", "eval.max_new_tokens=2"]
+    assert main(job) == 0
+    summary = capsys.readouterr().out.partition(" gate ")[2]
+    program = f"import sys; from train.__main__ import main; print(int(main({job})), 'torch' in sys.modules)"
+    again = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    assert again.partition(" gate ")[2].split() == [*summary.split(), "0", "False"]
+
+    (run,) = Path("runs").iterdir()
+    for change in (lambda: Path("rules.yaml").write_text("must_not_include: no"), (run / "report.html").unlink):
+        change()
+        assert main(job) == 0
+        assert "nothing has changed" not in capsys.readouterr().out

@@ -1,0 +1,76 @@
+"""What training minimises. The trainer, the checkpoints and the gates know an objective only by this contract."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from retort.engine.engine import Engine
+from retort.engine.head import Loss
+from retort.engine.packing import Pack
+from retort.engine.step import Step, Term, loss_with
+from retort.tokenization.encoder import Encoded
+
+TermMaker = Callable[[], AbstractContextManager[Term]]
+
+
+class Objective(Protocol):
+    """It is pickled and sent to every rank, and each of them calls these methods with the same arguments."""
+
+    def loaded(self) -> AbstractContextManager["Objective"]:
+        """Yields the objective with any models that it needs on this rank's device."""
+
+    def prepare(self, step: Step, engine: Engine) -> Step:
+        """Returns the Step to take. It may sample, make a pass without gradients, or add examples at the end."""
+
+    def loss(self) -> Loss:
+        """Returns the loss to differentiate for the prepared Step, as a sum over tokens."""
+
+    def normalizer(self, step: Step) -> float:
+        """Returns what the whole Step's loss is divided by."""
+
+    def logged_loss(self, passes: Sequence[tuple[Pack, Tensor]], engine: Engine) -> Tensor:
+        """Returns this rank's part of `loss` in metrics.jsonl before it is normalized, from its log-probabilities."""
+
+    def figures(self) -> dict[str, float]:
+        """Returns any further figures for metrics.jsonl, once the Step's last Pack is done."""
+
+    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float: ...
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """The mean cross-entropy of the trained tokens, plus any terms. The terms are logged apart."""
+
+    makers: Sequence[TermMaker] = ()
+    terms: Sequence[Term] = ()
+
+    @contextmanager
+    def loaded(self) -> Iterator["CrossEntropy"]:
+        with ExitStack() as stack:
+            yield replace(self, makers=(), terms=[*(stack.enter_context(make()) for make in self.makers), *self.terms])
+
+    def prepare(self, step: Step, engine: Engine) -> Step:
+        for term in self.terms:
+            step = term.begin(step, engine)
+        return step
+
+    def loss(self) -> Loss:
+        return loss_with(self.terms)
+
+    def normalizer(self, step: Step) -> float:
+        return step.weight
+
+    def logged_loss(self, passes: Sequence[tuple[Pack, Tensor]], engine: Engine) -> Tensor:
+        return -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum()
+
+    def figures(self) -> dict[str, float]:
+        return {name: value for term in self.terms for name, value in term.figures().items()}
+
+    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
+        sequences = [sequence for row in rows for sequence in row.sequences]
+        own = -sum(float(logprobs.sum()) for _, logprobs in engine.logprobs(sequences))
+        return sum(engine.group.all_gather(lambda: own)) / sum(row.supervised_tokens for row in rows)
