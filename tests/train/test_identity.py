@@ -225,9 +225,9 @@ def test_labels_pass_the_default_gates_and_shuffled_ones_do_not(job):
 
 
 @pytest.mark.slow
-def test_shuffled_labels_pass_in_at_most_one_of_twenty_seeds(job):
+def test_shuffled_labels_pass_in_none_of_twenty_seeds(job):
     job, codes = [*(each for each in job if each != IMPROVED), "train.max_steps=120"], []
     for seed in range(20):
         tiny.write_rows("rows.jsonl", tiny.shuffled(tiny.colour_rows(600), seed))
         codes.append(main([*job, f"seed={seed}"]))
-    assert codes.count(3) >= 19
+    assert codes == [3] * 20
