@@ -79,28 +79,19 @@ def _usual_stratum(members: Sequence[Row]) -> str:
 def _alike(rows: Sequence[Row], examples: Spool[Example]) -> Indices:
     """Returns a number for each row, which it shares with those whose prompts are like its own."""
     keys = np.array([row.folded_key for row in rows], dtype=np.uint64)
-    _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
-    similar = dedup.near_duplicate_groups(
-        [rows[first].signatures for first in distinct],
-        lambda prompt: dedup.asked(examples[rows[distinct[prompt]].index], with_system=True),
+    similar = dedup.prompt_groups(
+        keys, lambda at: rows[at].signatures, lambda at: dedup.asked(examples[rows[at].index], with_system=True)
     )
     # MinHash can miss a short prompt that is only punctuated otherwise. Where many are, punctuation is their subject.
-    spellings = np.unique(np.array([(row.letters_key, row.folded_key) for row in rows], dtype=np.uint64), axis=0)
+    pairs = np.array([(row.letters_key, row.folded_key) for row in rows], dtype=np.uint64)
+    spellings, places = np.unique(pairs, axis=0, return_index=True)
     _, starts, sizes = np.unique(spellings[:, 0], return_index=True, return_counts=True)
-    groups = similar[np.searchsorted(keys[distinct], spellings[:, 1])]
-    is_few = np.repeat(sizes < TEMPLATE_PROMPTS, sizes)
-    return dedup.linked(len(distinct), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[similar[prompt_of]]
+    groups, is_few = similar[places], np.repeat(sizes < TEMPLATE_PROMPTS, sizes)
+    return dedup.linked(len(rows), groups[is_few], np.repeat(groups[starts], sizes)[is_few])[similar]
 
 
 def _relatives(rows: Sequence[Row], alike: Indices) -> Indices:
     """Rows are related by alike prompts, by the keep_together column, or by one being the start of the other."""
-    _, firsts, group_of = np.unique(alike, return_index=True, return_inverse=True)
-    first, second = list(range(len(rows))), firsts[group_of].tolist()
     whole = {row.content_key: at for at, row in enumerate(rows)} if any(row.earlier_keys for row in rows) else {}
-    owners: dict[str, int] = {}
-    for at, row in enumerate(rows):
-        others = [whole[key] for key in row.earlier_keys if key in whole]
-        others += [owners.setdefault(row.together, at)] if row.together else []
-        first += [at] * len(others)
-        second += others
-    return dedup.linked(len(rows), np.array(first, dtype=np.int64), np.array(second, dtype=np.int64))
+    starts = [(at, whole[key]) for at, row in enumerate(rows) for key in row.earlier_keys if key in whole]
+    return dedup.joined(alike, (row.together for row in rows), starts)

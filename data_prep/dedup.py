@@ -6,7 +6,8 @@ too large to be paraphrases is a template, and its members are compared again on
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,8 @@ NEIGHBOURS = 16  # compared with each prompt in a band's bucket, which keeps the
 TEMPLATE_DEPTH = 4
 TEMPLATE_SAMPLE = 1000
 _MIX = np.uint64(0x9E3779B97F4A7C15)
+_POWERS = _MIX ** np.arange(SHINGLE, 0, -1, dtype=np.uint64)  # a polynomial hash, modulo 2**64
+_ANY = np.ones(SHINGLE, dtype=bool)
 # Brackets and symbols stay, and so does what is part of a number or of a sum, as in 3.5 and 4 - 2.
 _PUNCTUATION = re.compile(r"""[-–.,:!?;"`“”„\u2018«»¿¡。、「」؟،।—](?<![.,:](?=\d))(?<![-–](?= ?[\d(]))""")
 _NOT_SAID = re.compile(r"\b(?:please|pls|kindly|hi|hello|hey|thanks|thank you)\b|[\W_]")
@@ -56,13 +59,9 @@ def letters(text: str) -> str:
 def shingles(text: str) -> Shingles:
     """None spans two lines, so adding the same paragraph to two prompts never makes them less alike."""
     characters = np.frombuffer(text.encode("utf-32-le"), dtype=np.uint32).astype(np.uint64)
-    hashes = np.zeros(len(characters) - SHINGLE + 1, dtype=np.uint64)
-    within_line = np.ones(len(hashes), dtype=bool)
-    for offset in range(SHINGLE):
-        column = characters[offset : offset + len(hashes)]
-        hashes = (hashes + column) * _MIX
-        within_line &= column != ord("\n")
-    return (hashes ^ (hashes >> np.uint64(32)))[within_line]
+    hashes = np.correlate(characters, _POWERS)
+    hashes ^= hashes >> np.uint64(32)
+    return hashes[~np.correlate(characters == ord("\n"), _ANY)] if "\n" in text else hashes
 
 
 def signature(hashes: Shingles) -> bytes:
@@ -94,14 +93,33 @@ def near_duplicate_groups(signatures: Sequence[bytes], whole_prompt: Callable[[i
     return groups
 
 
+def prompt_groups(
+    keys: NDArray[Any], signatures: Callable[[int], bytes], whole_prompt: Callable[[int], str]
+) -> Indices:
+    """Returns for each row the place of a row that stands for its near-duplicates. Equal keys mean the same prompt."""
+    _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
+    groups = near_duplicate_groups(list(map(signatures, distinct)), lambda prompt: whole_prompt(distinct[prompt]))
+    found: Indices = distinct[groups[prompt_of]]
+    return found
+
+
 def among(rows: Sequence[Example], held_out: Sequence[Example]) -> dict[int, str]:
     """Returns the places of the rows whose user turns nearly repeat a held-out row's, with that row's id."""
     texts = [asked(example, with_system=False) for part in (rows, held_out) for example in part]
-    distinct = list(dict.fromkeys(texts))
-    labels = near_duplicate_groups(list(map(signatures_of, distinct)), distinct.__getitem__).tolist()
-    group = dict(zip(distinct, labels, strict=True))
-    taken = {group[text]: example.id for text, example in zip(texts[len(rows) :], held_out, strict=True)}
-    return {at: taken[group[text]] for at, text in enumerate(texts[: len(rows)]) if group[text] in taken}
+    numbers = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+    keys = np.array([numbers[text] for text in texts])
+    groups = prompt_groups(keys, lambda at: signatures_of(texts[at]), texts.__getitem__).tolist()
+    taken = {group: example.id for group, example in zip(groups[len(rows) :], held_out, strict=True)}
+    return {at: taken[group] for at, group in enumerate(groups[: len(rows)]) if group in taken}
+
+
+def joined(groups: Indices, owners: Iterable[str], pairs: Sequence[tuple[int, int]] = ()) -> Indices:
+    """Numbers the groups anew, joining the rows of one owner and each pair of rows. A blank owner joins nothing."""
+    firsts: dict[str, int] = {}
+    owned = [(at, firsts.setdefault(owner, at)) for at, owner in enumerate(owners) if owner]
+    _, starts, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    more = np.array([*owned, *pairs], dtype=np.int64).reshape(-1, 2)
+    return linked(len(groups), np.r_[np.arange(len(groups)), more[:, 0]], np.r_[starts[group_of], more[:, 1]])
 
 
 def linked(count: int, first: Indices, second: Indices) -> Indices:

@@ -166,6 +166,6 @@ def _max_length(data: DataConfig, base: BaseModel) -> int:
     context = base.context_length
     if data.max_length and context and data.max_length > context:
         raise InputError(
-            f"data.max_length={data.max_length} is more than the {context:,} tokens that this model reads."
+            f"{data.SECTION}.max_length={data.max_length} is more than the {context:,} tokens that this model reads."
         )
     return data.max_length or min(USUAL_MAX_LENGTH, context or USUAL_MAX_LENGTH)

@@ -1,7 +1,7 @@
 """Prepared data, and its place in the run folder."""
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from retort.io.files import read_json, read_jsonl, write_json, write_jsonl
 from retort.tokenization.encoder import Encoded, Encoder
 
 PARTS = ("train", "validation", "test")
+EncodedRow = tuple[Example, Encoded]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,18 +48,20 @@ class Part:
 
     @staticmethod
     def of(rows: Iterable[dict[str, Any]], encoder: Encoder) -> "Part":
-        def encode(row: dict[str, Any]) -> tuple[bytes, bytes, int]:
-            encoded = encoder.encode(example := Example(**row))
-            return pickle.dumps(example), pickle.dumps(encoded), encoded.length
+        """Encodes the rows on every core."""
+        return Part.of_encoded(parallel_map(lambda row: (e := Example(**row), encoder.encode(e)), iter(rows)))
 
-        examples: Spool[Example] = Spool()
-        tokens: Spool[Encoded] = Spool()
-        lengths = []
-        for example, encoded, length in parallel_map(encode, iter(rows)):
-            examples.append(example)
-            tokens.append(encoded)
-            lengths.append(length)
+    @staticmethod
+    def of_encoded(rows: Iterable[EncodedRow]) -> "Part":
+        examples, tokens, lengths = Spool[Example](), Spool[Encoded](), []
+        for example, encoded in rows:
+            examples.append(pickle.dumps(example))
+            tokens.append(pickle.dumps(encoded))
+            lengths.append(encoded.length)
         return Part(Selection(examples, range(len(lengths))), Selection(tokens, range(len(lengths))), lengths)
+
+    def __iter__(self) -> Iterator[EncodedRow]:
+        return zip(self.examples, self.encoded, strict=True)
 
     def only(self, indices: Sequence[int]) -> "Part":
         return Part(

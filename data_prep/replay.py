@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 from data_prep import dedup
 from data_prep.prepared import Part, Prepared, Rejection
@@ -15,10 +16,14 @@ HELD_OUT_SHARE = 0.2
 MOST_HELD_OUT = 300
 
 
+class ReplayData(DataConfig):
+    SECTION = "replay"
+
+
 def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
     """Its test part is for measuring forgetting. None of the task's column names, filters or system prompt apply."""
     wanted = config.replay
-    data = DataConfig(
+    data = ReplayData(
         path=wanted.sources,
         prompt=wanted.prompt,
         completion=wanted.completion,
@@ -30,17 +35,10 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         skip_unreadable=config.data.skip_unreadable,
         privacy=config.data.privacy,
     )
-    try:
-        general = prepare_anew(
-            data, base, config.seed, needs_answers=not wanted.own_answers, drops_long_rows=True, device=config.device
-        )
-    except InputError as error:
-        message = str(error)
-        for key in ("path", "prompt", "completion", "max_length"):
-            message = message.replace(f"data.{key}", f"replay.{key}")
-        raise InputError(message) from error
-
-    rows = Part.of((row.as_row() for part in (general.train, general.test) for row in part.examples), base.encoder)
+    general = prepare_anew(
+        data, base, config.seed, needs_answers=not wanted.own_answers, drops_long_rows=True, device=config.device
+    )
+    rows = Part.of_encoded(chain(general.train, general.test))
     drawn = sorted(range(len(general.train), len(rows)), key=lambda at: digest(rows.examples[at].messages))
     # A row that the task trains on can't show forgetting.
     taught = {dedup.asked(row, with_system=False) for row in task.train.examples}

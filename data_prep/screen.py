@@ -28,6 +28,7 @@ from retort.tokenization.rendering import TemplateMismatch
 
 LONG_CHAT = 16  # messages
 ROWS_TAGGED_TOGETHER = 256
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 
 @dataclass(slots=True)
@@ -150,15 +151,11 @@ class Screener:
             if self.needs_answers:
                 return reason
             example = example.answered("") if example.messages and is_trained(example.answer) else example
-        if not self.needs_answers and example.messages and example.answer["role"] != "assistant":
-            example = replace(example, messages=[*example.messages, {"role": "assistant", "content": ""}])
-        example = _trimmed(example)
+        example = _trimmed(example if self.needs_answers else example.awaiting_answer())
         if emptiness := _emptiness(example, self.needs_answers):
             return emptiness
         own_system = example.messages[0]["role"] == "system"
-        if self.system and not own_system:
-            example = replace(example, messages=[{"role": "system", "content": self.system}, *example.messages])
-        if isinstance(vetted := self.vet(example, result, self.scrubber.scrub), str):
+        if isinstance(vetted := self.vet(example.with_system(self.system), result, self.scrubber.scrub), str):
             return vetted
         example, encoded, replaced = vetted
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
@@ -261,13 +258,8 @@ def _without_reasoning(example: Example) -> Example:
 
 
 def _trimmed(example: Example) -> Example:
-    """Without what follows the last trained answer. A greeting before any user's turn answers nothing."""
-    messages = list(example.messages)
-    for turn, message in enumerate(messages):
-        if message["role"] == "user":
-            break
-        if message["role"] == "assistant" and turn < len(messages) - 1:
-            messages[turn] = message | {"weight": 0}
+    """Returns the row without what follows its last trained answer."""
+    messages = list(example.with_greeting_untrained().messages)
     while messages and not is_trained(messages[-1]):
         messages.pop()
     return replace(example, messages=messages)
@@ -284,4 +276,4 @@ def _emptiness(example: Example, needs_answers: bool) -> str | None:
 
 
 def _key(value: Any) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True).encode())
+    return xxhash.xxh3_64_intdigest(_SORTED_JSON.encode(value).encode())

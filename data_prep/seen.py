@@ -48,7 +48,7 @@ def inherited(base: BaseModel) -> Hashes:
 
 
 def of_model(model: Model) -> Hashes:
-    own = of_folder(model.run.path / "model") if model.run else NONE
+    own = of_folder(model.run.model) if model.run else NONE
     if not isinstance(model, LocalModel):
         return own
     return np.union1d(of_folder(model.tuned) if model.tuned and not model.run else own, inherited(model.base))
@@ -57,9 +57,7 @@ def of_model(model: Model) -> Hashes:
 def of_folder(folder: Path) -> Hashes:
     """The first release wrote no such file, so for its weights the hashes come from their run, if it is around them."""
     if run := StoredRun.around(str(folder)):
-        folder = (
-            folder.resolve() if is_complete(folder) and run.path in folder.resolve().parents else run.path / "model"
-        )
+        folder = folder.resolve() if is_complete(folder) and run.path in folder.resolve().parents else run.model
         folder = run.checked(folder) if is_complete(folder) else folder
     if (folder / FILE).is_file():
         return _read(folder / FILE)

@@ -42,7 +42,19 @@ class Filters:
             for judge in judges:
                 judge.check()
 
-    def apply(self, completions: Sequence[Completion]) -> list[float | str]:
+    def select(self, vetted: Sequence[Sequence[Completion | str]]) -> list[list[Completion | str]]:
+        """Returns for each prompt the completions to learn, or else the reasons that there are none."""
+        ranks = iter(self._ranks([each for samples in vetted for each in samples if isinstance(each, Completion)]))
+        selected: list[list[Completion | str]] = []
+        for samples in vetted:
+            judged = [(each, next(ranks)) for each in samples if isinstance(each, Completion)]
+            if passed := [(completion, rank) for completion, rank in judged if not isinstance(rank, str)]:
+                selected.append([*choose(passed, self.config.teacher)] or ["no_majority"])
+            else:
+                selected.append([*(each for each in samples if isinstance(each, str)), *(str(r) for _, r in judged)])
+        return selected
+
+    def _ranks(self, completions: Sequence[Completion]) -> list[float | str]:
         """For each answer, the filter that it failed, or else its rank by the first filter: higher is better."""
         if not self.gates or not completions:
             return [0.0] * len(completions)

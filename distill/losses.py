@@ -64,7 +64,7 @@ def _loaded_term(teacher: CachedModel, load: Loader, config: TeacherConfig) -> I
 class LogitTerm:
     """weight × temperature² × KL(teacher ‖ student), averaged over the Step's trained tokens as the loss is."""
 
-    name = "kl"
+    name, added_per_example = "kl", 0
 
     def __init__(self, teacher: CachedModel, loaded: LocalGenerator, weight: float, temperature: float) -> None:
         self.teacher, self.loaded, self.weight, self.temperature = teacher, loaded, weight, temperature

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NoReturn
 
-from data_prep.prepared import PARTS, Prepared, Rejection
-from distill.filters import Filters, choose
+from data_prep.prepared import PARTS, EncodedRow, Part, Prepared, Rejection
+from distill.filters import Filters
 from distill.generate import Question, ask, show_estimate, uncached
-from distill.rejections import causes, main_reason, may_pass, servers_reason, too_many_faults
-from distill.vetting import AnswerFilter, Completion
+from distill.rejections import causes, may_pass, servers_reason, too_many_faults
+from distill.vetting import AnswerFilter, Completion, Kept
 from eval.gates import BASE
 from eval.results import Results
 from eval.verdicts import TOLERATED_SHARE
@@ -23,7 +21,7 @@ from retort.inference.models import LocalModel, ServedModel
 from retort.inference.openai_batch import BatchModel
 from retort.inference.teacher import find_teacher, teacher_identity
 from retort.io.console import counted, say
-from retort.io.files import read_jsonl, write_json, write_jsonl
+from retort.io.files import read_jsonl, write_jsonl
 from retort.model.base import BaseModel
 from retort.model.device import Device
 from retort.reasoning import THINK
@@ -41,14 +39,14 @@ LossCheck = Callable[[Sequence[Rejection], int, str], None]  # of those rejected
 class Answered:
     """One part's rows, as far as they have come."""
 
-    rows: list[Example] = field(default_factory=list)
+    kept: Kept = field(default_factory=Kept)
     questions: list[Question] = field(default_factory=list)
     answers: list[list[Prediction]] = field(default_factory=list)
-    rejected: list[Rejection] = field(default_factory=list)
     refusals: int = 0  # among the rows
 
-    def reject(self, example: Example, reason: str) -> None:
-        self.rejected.append(Rejection.of(example, reason))
+    @property
+    def prompts(self) -> list[Example]:
+        return [question.example for question in self.questions]
 
 
 @dataclass(frozen=True)
@@ -88,10 +86,13 @@ class Distillation:
         is_lost = folder.has_begun_training and not folder.is_sound(folder.teacher)
         if is_lost and uncached(self.teacher, _all_questions(self._questions(data))):
             raise folder.unrepairable(folder.teacher)  # new answers would cost money, and not be those that it learned
-        folder.store(folder.teacher, lambda destination: _write(*self._first_answers(data, folder), destination))
-        self._ask_again(data, folder)
+        if folder.is_sound(folder.teacher):
+            taught = Prepared.load(folder.teacher, self.student.encoder)
+        else:
+            taught = _prepared(*self._first_answers(data, folder))
+        folder.store(folder.teacher, taught.write)
+        taught = self._ask_again(data, taught, folder)
         (folder.path / REJECTED).unlink(missing_ok=True)
-        taught = Prepared.load(folder.teacher, self.student.encoder)
         _show(taught)
         return taught
 
@@ -108,37 +109,38 @@ class Distillation:
             raise RunError(f"{problem} {folder.path / REJECTED} has each reason. The answers that it gave are cached.")
 
         self._answer(data, parts, refuse_losses)
-        refuse_losses(train.rejected, len(train.questions), "training prompts")
-        if not train.rows or not test.rows:
-            rejected = train.rejected + test.rejected
+        refuse_losses(train.kept.rejected, len(train.questions), "training prompts")
+        if not train.kept.rows or not test.kept.rows:
+            rejected = train.kept.rejected + test.kept.rejected
             stop(rejected, f"The teacher left no answer to train or to test on: {counted(causes(rejected))}.")
         return parts, self._report(parts, are_true)
 
-    def _ask_again(self, data: Prepared, folder: RunFolder) -> None:
+    def _ask_again(self, data: Prepared, stored: Prepared, folder: RunFolder) -> Prepared:
         """A server that failed on some prompts may have recovered. If it can't be reached, the run goes on as it is."""
         if not (lost := self._worth_asking_again(folder)):
-            return
-        parts, stored = self._questions(data), Prepared.load(folder.teacher, self.student.encoder)
+            return stored
+        parts = self._questions(data)
         for part in parts.values():
-            part.rows, part.questions = [], [question for question in part.questions if question.example.id in lost]
+            part.kept, part.questions = Kept(), [each for each in part.questions if each.example.id in lost]
         say("teacher", f"Asking again for {len(lost):,} prompts that the server had failed on")
         try:
             self._answer(data, parts, lambda *_: None)
         except (InputError, RunError) as error:
             say("teacher", f"They stay without an answer. {error}", "yellow")
-            return
+            return stored
         added = self._report(parts, stored.report["test_answers"] == "true")
         for name, part in parts.items():
             order = {example.id: at for at, example in enumerate(data.parts[name].examples)}
-            part.rows = sorted([*stored.parts[name].examples, *part.rows], key=lambda row: order.get(row.id, 0))
-        parts["train"].rejected += [rejection for rejection in stored.rejected if rejection.id not in lost]
+            part.kept.rows = sorted([*stored.parts[name], *part.kept.rows], key=lambda row: order.get(row[0].id, 0))
+        parts["train"].kept.rejected += [rejection for rejection in stored.rejected if rejection.id not in lost]
         report = self._report(parts, stored.report["test_answers"] == "true")
         report |= {key: stored.report[key] for key in ("prompts", "answers")}
         report |= {
             key: stored.report[key] + (added[key] or 0) for key in ("refusals", "cost") if stored.report.get(key)
         }
         report["tokens"] = {key: count + stored.report["tokens"][key] for key, count in added["tokens"].items()}
-        folder.rewrite(folder.teacher, partial(_write, parts, report))
+        folder.rewrite(folder.teacher, (taught := _prepared(parts, report)).write)
+        return taught
 
     def _worth_asking_again(self, folder: RunFolder) -> set[str]:
         """Once training has begun its rows must stay, and once it has passed so must the test rows."""
@@ -155,12 +157,13 @@ class Distillation:
     def _questions(self, data: Prepared) -> dict[str, Answered]:
         wanted, parts = self.config.teacher, {name: Answered() for name in PARTS}
         for name in ("train", "validation"):
-            for example in data.parts[name].examples:
+            for example, encoded in data.parts[name]:
                 if wanted.keep_answers and example.has_answer:
-                    parts[name].rows.append(example)
+                    parts[name].kept.rows.append((example, encoded))
                 else:
                     parts[name].questions.append(Question.sampled(example, wanted))
-        parts["test"].questions = list(map(Question, _true_test_rows(data) or data.test.examples))
+        parts["test"].kept.rows = true_rows = _true_test_rows(data)
+        parts["test"].questions = [Question(example) for example, _ in true_rows or data.test]
         return parts
 
     def _answer(self, data: Prepared, parts: dict[str, Answered], refuse_losses: LossCheck) -> None:
@@ -169,7 +172,7 @@ class Distillation:
             self._refuse_unaskable(part)
         self._refuse_untrainable_reasoning(data.train.examples[0])
         train, validation, test = parts["train"], parts["validation"], parts["test"]
-        self.filters.check([question.example for question in train.questions + validation.questions])
+        self.filters.check(train.prompts + validation.prompts)
         answer_filter = AnswerFilter(self.config, self.student, data.report["max_length"], teacher.system)
 
         # The test rows go first and alone: they time the teacher, and show a wrong setting before much is spent.
@@ -194,12 +197,14 @@ class Distillation:
             try:
                 encoder.check_prompt(self.teacher.as_asked(question.example))
             except TemplateMismatch as error:
-                remedy = str(error).replace("model.template", "teacher.template")
+                remedy = error.message(model="teacher.")
                 raise InputError(f"teacher.model: for {question.example.id}, {remedy}") from error
-        forged = [question for question in part.questions if encoder.holds_control_token(question.example)]
-        for question in forged:
-            part.reject(question.example, "control_token")
-        part.questions = [question for question in part.questions if not any(question is other for other in forged)]
+        forged = {example.id for example in part.prompts if encoder.holds_control_token(example)}
+        part.kept.rows = [row for row in part.kept.rows if row[0].id not in forged]
+        part.kept.rejected += [
+            Rejection.of(example, "control_token") for example in part.prompts if example.id in forged
+        ]
+        part.questions = [question for question in part.questions if question.example.id not in forged]
 
     def _refuse_untrainable_reasoning(self, example: Example) -> None:
         """Finds out before any answer is paid for."""
@@ -207,56 +212,30 @@ class Distillation:
             try:
                 self.student.encoder.encode_last_turn(example.answered(f"{THINK.opening}Hm.{THINK.closing}Yes"))
             except TemplateMismatch as error:
-                remedy = str(error).replace("data.reasoning", "teacher.reasoning")
+                remedy = error.message(data="teacher.")
                 raise InputError(f"teacher.reasoning=keep: for the student, {remedy}") from error
 
     def _take_references(
         self, test: Answered, answer_filter: AnswerFilter, are_true: bool, refuse_losses: LossCheck
     ) -> None:
-        answered = Answered()
-        answer_filter.expect(chain(*test.answers))
-        for question, (answer,) in zip(test.questions, test.answers, strict=True):
-            if isinstance(vetted := answer_filter.vet(question.example, answer, is_reference=True), str):
-                answered.reject(question.example, vetted)
-            else:
-                answered.rows.append(vetted.row)
+        answered = Kept.of(test.prompts, answer_filter.vet(test.prompts, test.answers, is_reference=True))
         if len(test.questions) >= ENOUGH_TO_TELL:
             refuse_losses(answered.rejected, len(test.questions), "test prompts")
         if not are_true:
-            test.rows, test.rejected = answered.rows, test.rejected + answered.rejected
-            if len(test.rejected) > TOLERATED_SHARE * len(test.questions) and len(test.questions) >= ENOUGH_TO_TELL:
-                note = f"{len(test.rejected):,} test prompts have no reference ({counted(causes(test.rejected))})."
+            test.kept += answered
+            lost, asked = test.kept.rejected, len(test.questions)
+            if len(lost) > TOLERATED_SHARE * asked and asked >= ENOUGH_TO_TELL:
+                note = f"{len(lost):,} test prompts have no reference ({counted(causes(lost))})."
                 say("teacher", f"{note} They count as unscored, and over 5% rules out a pass.", "yellow")
             return
-        test.rows = [question.example for question in test.questions]
         if reasons := causes(answered.rejected):
             note = f"On the test rows: {counted(reasons)}. A gate vs the teacher fails if over 5% lack a whole answer."
             say("teacher", note, "yellow")
 
     def _take_completions(self, part: Answered, answer_filter: AnswerFilter) -> None:
-        answer_filter.expect(chain(*part.answers))
-        completions: list[tuple[int, Completion]] = []
-        reasons: list[list[str]] = [[] for _ in part.questions]
-        for at, (question, answers) in enumerate(zip(part.questions, part.answers, strict=True)):
-            for answer in answers:
-                if isinstance(vetted := answer_filter.vet(question.example, answer, is_reference=False), str):
-                    reasons[at].append(vetted)
-                else:
-                    completions.append((at, vetted))
-        passed: list[list[tuple[Completion, float]]] = [[] for _ in part.questions]
-        for (at, completion), rank in zip(
-            completions, self.filters.apply([completion for _, completion in completions]), strict=True
-        ):
-            if isinstance(rank, str):
-                reasons[at].append(rank)
-            else:
-                passed[at].append((completion, rank))
-        for question, ranked, why in zip(part.questions, passed, reasons, strict=True):
-            chosen = choose(ranked, self.config.teacher) if ranked else []
-            part.rows += [completion.row for completion in chosen]
-            part.refusals += sum(completion.answer.refuses for completion in chosen)
-            if not chosen:
-                part.reject(question.example, "no_majority" if ranked else main_reason(why))
+        chosen = self.filters.select(answer_filter.vet(part.prompts, part.answers))
+        part.kept += Kept.of(part.prompts, chosen)
+        part.refusals += sum(each.answer.refuses for each in chain(*chosen) if isinstance(each, Completion))
 
     def _report(self, parts: dict[str, Answered], are_true: bool) -> dict[str, Any]:
         answers = [answer for part in parts.values() for samples in part.answers for answer in samples]
@@ -266,8 +245,8 @@ class Distillation:
             "parameters": model.base.meta_model().num_parameters() if isinstance(model, LocalModel) else None,
             "prompts": sum(len(part.questions) for part in parts.values()),
             "answers": len(answers),
-            "rows": {name: len(part.rows) for name, part in parts.items()},
-            "rejected": causes([rejection for part in parts.values() for rejection in part.rejected]),
+            "rows": {name: len(part.kept.rows) for name, part in parts.items()},
+            "rejected": causes([rejection for part in parts.values() for rejection in part.kept.rejected]),
             "refusals": parts["train"].refusals,
             "test_answers": "true" if are_true else "teacher",
             "tokens": {
@@ -282,17 +261,15 @@ def _all_questions(parts: dict[str, Answered]) -> list[Question]:
     return [question for part in parts.values() for question in part.questions]
 
 
-def _write(parts: dict[str, Answered], report: dict[str, Any], folder: Path) -> None:
-    for name, part in parts.items():
-        write_jsonl(folder / f"{name}.jsonl", (row.as_row() for row in part.rows))
-    rejected = sorted((r for part in parts.values() for r in part.rejected), key=lambda r: (r.file, r.line))
-    write_jsonl(folder / "rejected.jsonl", map(Rejection.as_row, rejected))
-    write_json(folder / "report.json", report)
+def _prepared(parts: dict[str, Answered], report: dict[str, Any]) -> Prepared:
+    train, validation, test = (Part.of_encoded(parts[name].kept.rows) for name in PARTS)
+    rejected = sorted((r for part in parts.values() for r in part.kept.rejected), key=lambda r: (r.file, r.line))
+    return Prepared(train, validation, test, rejected, report)
 
 
-def _true_test_rows(data: Prepared) -> list[Example]:
+def _true_test_rows(data: Prepared) -> list[EncodedRow]:
     """Empty if too few have an answer to score on. Mixing them with the teacher's would measure neither thing."""
-    answered = [example for example in data.test.examples if example.has_answer]
+    answered = [row for row in data.test if row[0].has_answer]
     return answered if len(answered) >= min(ENOUGH_TRUE_ANSWERS, len(data.test)) else []
 
 

@@ -1,18 +1,21 @@
 """From one of the teacher's answers to a row that the student can learn, or to the reason it can't."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from data_prep.doubts import ContactTally
+from data_prep.prepared import EncodedRow, Rejection
 from data_prep.readers.records import BadRow
 from data_prep.screen import Screened, Screener
+from distill.rejections import main_reason
 from eval.metrics.form import is_looping
 from retort.config.schema import Config
 from retort.example import Example, Message
 from retort.model.base import BaseModel
 from retort.privacy.scrub import texts_of
 from retort.reasoning import THINK
+from retort.tokenization.encoder import Encoded
 from retort.tokenization.rendering import TemplateMismatch
 from retort.tokenization.replies import Prediction
 
@@ -22,6 +25,29 @@ class Completion:
     question: Example  # with its true answer, if it has one
     answer: Prediction
     row: Example  # with the teacher's answer, scrubbed
+    encoded: Encoded  # that row
+
+
+@dataclass
+class Kept:
+    """The rows that have come of some prompts, and the prompts that gave none."""
+
+    rows: list[EncodedRow] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+
+    @staticmethod
+    def of(questions: Sequence[Example], vetted: Sequence[Sequence[Completion | str]]) -> "Kept":
+        """Keeps every completion. A prompt with none is rejected for its main reason."""
+        kept = Kept()
+        for question, samples in zip(questions, vetted, strict=True):
+            if rows := [(each.row, each.encoded) for each in samples if isinstance(each, Completion)]:
+                kept.rows += rows
+            else:
+                kept.rejected.append(Rejection.of(question, main_reason(list(map(str, samples)))))
+        return kept
+
+    def __add__(self, other: "Kept") -> "Kept":
+        return Kept(self.rows + other.rows, self.rejected + other.rejected)
 
 
 class AnswerFilter:
@@ -31,12 +57,18 @@ class AnswerFilter:
         # A contact in the teacher's system prompt is there for the student to learn, not to be replaced.
         self._scrub = partial(self.screener.scrubber.scrub_answer, also_given=teachers_system)
 
-    def expect(self, answers: Iterable[Prediction]) -> None:
-        """Lets the strict scrub take these answers together."""
-        examples = (Example("", [self._message(answer)]) for answer in answers)
-        self.screener.scrubber.expect(text for example in examples for _, text in texts_of(example))
+    def vet(
+        self, questions: Sequence[Example], answers: Sequence[Sequence[Prediction]], *, is_reference: bool = False
+    ) -> list[list[Completion | str]]:
+        """Returns each answer to each question as a completion, or as the reason that it can't be one."""
+        messages = (Example("", [self._message(answer)]) for samples in answers for answer in samples)
+        self.screener.scrubber.expect(text for example in messages for _, text in texts_of(example))
+        return [
+            [self._vet(question, answer, is_reference) for answer in samples]
+            for question, samples in zip(questions, answers, strict=True)
+        ]
 
-    def vet(self, question: Example, answer: Prediction, *, is_reference: bool) -> Completion | str:
+    def _vet(self, question: Example, answer: Prediction, is_reference: bool) -> Completion | str:
         """A test row's reference need only be usable. Dropping poor ones would flatter the teacher."""
         if fault := _fault(answer) or (None if is_reference else self._flaw(answer)):
             return fault
@@ -53,7 +85,7 @@ class AnswerFilter:
         if isinstance(vetted, str):
             return vetted
         self.contacts.volunteered.update(screened.volunteered)
-        return Completion(question, answer, vetted[0])
+        return Completion(question, answer, *vetted[:2])
 
     def _flaw(self, answer: Prediction) -> str | None:
         if is_looping(answer.text) or (self.config.reasoning == "keep" and is_looping(answer.reasoning)):

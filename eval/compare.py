@@ -38,7 +38,7 @@ class ComparedRun:
 
     @staticmethod
     def of(name: str, run: StoredRun) -> "ComparedRun":
-        results, metrics = results_of(run.path), run.path / "metrics.jsonl"
+        results, metrics = results_of(run.path), run.metrics
         if not results:
             raise InputError(f"The run in {run.path} has no verdict yet. Run its training command again.")
         return ComparedRun(name, run, verdict_of(run.path), results.gates, History.read(run.checked(metrics)))
@@ -60,15 +60,15 @@ class ComparedRun:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(file.stat().st_size for file in (self.run.path / "model").glob("*.safetensors"))
+        return sum(file.stat().st_size for file in self.run.model.glob("*.safetensors"))
 
     @cached_property
     def tokenizer(self) -> str | None:
-        return provenance.tokenizer_fingerprint if (provenance := Provenance.read(self.run.path / "model")) else None
+        return provenance.tokenizer_fingerprint if (provenance := Provenance.read(self.run.model)) else None
 
     @cached_property
     def predictions(self) -> list[dict[str, Any]]:
-        return list(read_jsonl(self.run.path / "eval/predictions.jsonl"))
+        return list(read_jsonl(self.run.eval / "predictions.jsonl"))
 
     @cached_property
     def test_rows(self) -> dict[str, Example]:

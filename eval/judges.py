@@ -15,6 +15,7 @@ from retort.config.schema import Config
 from retort.errors import InputError
 from retort.example import Example
 from retort.inference.cached_model import CachedModel
+from retort.inference.local import answer_each
 from retort.inference.models import Model
 from retort.io.console import progress
 from retort.io.files import digest
@@ -76,15 +77,10 @@ def controls(judging: Judging) -> list[Example]:
 
 def ask(judge: Model, questions: Sequence[Example], config: Config) -> dict[str, str]:
     """The replies by the questions' ids. One that was cut off is left out."""
-    distinct = list({question.id: question for question in questions}.values())
-    replies = {}
     cached, limit = CachedModel(judge.name, judge, config.cache_dir), config.eval.judge_tokens
-    with progress("judge", len(distinct)) as advance, cached.load(distinct, limit, config) as generator:
-        for reply in generator.generate(distinct, limit):
-            if reply.stopped:
-                replies[reply.id] = reply.text
-            advance(1, judge.name)
-    return replies
+    with progress("judge", len(questions)) as advance, cached.load(questions, limit, config) as generator:
+        replies = answer_each(generator, questions, limit, lambda _, askers: advance(askers, judge.name))
+    return {question.id: reply.text for question, reply in zip(questions, replies, strict=True) if reply.stopped}
 
 
 def misread_control(judging: Judging, replies: Mapping[str, str]) -> str | None:

@@ -12,10 +12,9 @@ from eval.rows import Rows
 from fairness.counterfactuals import Swapper
 from retort.config.schema import Config
 from retort.example import Example
-from retort.inference.local import Generator, TokenGenerator, clocked
+from retort.inference.local import Generator, TokenGenerator, answer_each, prompt_key
 from retort.inference.models import Model
 from retort.io.console import progress
-from retort.io.files import digest
 from retort.reasoning import split_reasoning
 from retort.tokenization.encoder import Encoder
 from retort.tokenization.replies import Prediction, ReplyReader, calls_of
@@ -87,22 +86,20 @@ def token_limit(encoder: Encoder | None, examples: Iterable[Example], *, tight: 
     )
 
 
-def _prompt_key(example: Example) -> str:
-    return digest([example.prompt, example.tools, example.is_sent_as_written])
-
-
 def _answers(
     label: str, generator: Generator, examples: Sequence[Example], limit: int
 ) -> tuple[dict[str, Prediction], Cost | None]:
-    distinct = {_prompt_key(example): example for example in examples}
     answers: dict[str, Prediction] = {}
-    requests = [replace(example, id=key) for key, example in distinct.items()]
     tokens, seconds = 0, 0.0
-    with progress(label, len(distinct)) as advance:
-        for prediction in clocked(generator.generate(requests, limit)):
-            answers[prediction.id] = prediction
-            tokens, seconds = tokens + (prediction.tokens or 0), seconds + (prediction.share_of_time or 0)
-            advance(1, f"answering  {tokens / (seconds or 1):,.0f} tokens/s")
+
+    def note(answer: Prediction, askers: int) -> None:
+        nonlocal tokens, seconds
+        answers[answer.id] = answer
+        tokens, seconds = tokens + (answer.tokens or 0), seconds + (answer.share_of_time or 0)
+        advance(askers, f"answering  {tokens / (seconds or 1):,.0f} tokens/s")
+
+    with progress(label, len(examples)) as advance:
+        answer_each(generator, examples, limit, note)
     if not (lengths := [answer.tokens for answer in answers.values() if answer.tokens is not None]):
         return answers, None
     p50, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist()
@@ -115,7 +112,7 @@ def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcom
     earlier = tuple(_with_answers(turn, answers) for turn in outcome.earlier_turns)
     counterfactual = _with_answers(outcome.counterfactual, answers) if outcome.counterfactual else None
     return replace(
-        outcome, prediction=answers[_prompt_key(outcome.example)], earlier_turns=earlier, counterfactual=counterfactual
+        outcome, prediction=answers[prompt_key(outcome.example)], earlier_turns=earlier, counterfactual=counterfactual
     )
 
 

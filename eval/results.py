@@ -149,7 +149,8 @@ class Results:
 
 def results_of(folder: Path) -> Results | None:
     """Returns a run's gate results, or None if it has none yet. Damage to them is an error."""
-    return Results.read(StoredRun(folder).checked(folder / "eval")) if is_complete(folder / "eval") else None
+    run = StoredRun(folder)
+    return Results.read(run.checked(run.eval)) if is_complete(run.eval) else None
 
 
 def verdict_of(folder: Path) -> Verdict | None:
@@ -157,7 +158,7 @@ def verdict_of(folder: Path) -> Verdict | None:
     if not (results := results_of(folder)):
         return None
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if (state := read_json(folder / "status.json")["state"]) in get_args(Verdict):
+        if (state := read_json(StoredRun(folder).status)["state"]) in get_args(Verdict):
             return overall([results.verdict, state])
     return results.verdict
 

@@ -50,17 +50,13 @@ class Rows:
     def groups(self) -> Indices:
         """A number for each row, shared with its near-duplicates and with the rows of its keep_together value."""
         asked = [dedup.asked(example, with_system=True) or "(empty)" for example in self.examples]
-        _, distinct, prompt_of = np.unique(np.array(asked, dtype=object), return_index=True, return_inverse=True)
-        signatures = [
-            dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)") for at in distinct
-        ]
-        first = distinct[dedup.near_duplicate_groups(signatures, lambda prompt: asked[distinct[prompt]])[prompt_of]]
-        owners: dict[str, int] = {}
-        owned = (as_text(cell(example.meta, self.keep_together or "")).strip().casefold() for example in self.examples)
-        second = [
-            owners.setdefault(owner, at) if owner and self.keep_together else at for at, owner in enumerate(owned)
-        ]
-        return dedup.linked(len(self), np.tile(np.arange(len(self)), 2), np.concatenate([first, second]))
+        similar = dedup.prompt_groups(
+            np.array(asked, dtype=object),
+            lambda at: dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)"),
+            asked.__getitem__,
+        )
+        owners = (as_text(cell(row.meta, self.keep_together)) if self.keep_together else "" for row in self.examples)
+        return dedup.joined(similar, (owner.strip().casefold() for owner in owners))
 
     def slices(self, columns: Sequence[str]) -> list[str]:
         """Each row's slice. Values that differ only in case are one."""

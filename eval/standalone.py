@@ -72,7 +72,7 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     evaluation = Evaluation(config, planner.plan(gates, candidate), planner.plan(shown, candidate))
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
-    folder = RunFolder.named(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
+    folder = RunFolder.at(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
     on_folder(folder.path)
     say("model", model.name)
     for gate in evaluation.gates:

@@ -29,6 +29,17 @@ class InputError(RetortError):
     exit_code = Exit.BAD_INPUT
 
 
+class ModelError(InputError):
+    """A fault in one key of a model. A teacher or a judge has the same keys as the model in training, under its own."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        super().__init__(key, cause)
+        self.key, self.cause = key, cause
+
+    def __str__(self) -> str:
+        return f"model.{self.key}: {self.cause}"
+
+
 class RunError(RetortError):
     """The run broke; what was finished is kept."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from retort.reasoning import split_reasoning
@@ -33,6 +34,26 @@ class Example:
 
     def answered(self, content: str) -> "Example":
         return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}])
+
+    def with_system(self, system: str) -> "Example":
+        """Gives the row this system prompt, unless it has its own."""
+        if not system or self.messages[0]["role"] == "system":
+            return self
+        return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
+
+    def awaiting_answer(self) -> "Example":
+        """Ends a row that is only a prompt with an empty answer."""
+        if not self.messages or self.answer["role"] == "assistant":
+            return self
+        return replace(self, messages=[*self.messages, {"role": "assistant", "content": ""}])
+
+    def with_greeting_untrained(self) -> "Example":
+        """What the assistant says before any user's turn answers nothing, unless it is the last message."""
+        opening = list(takewhile(lambda message: message["role"] != "user", self.prompt))
+        if not any(map(is_trained, opening)):
+            return self
+        untrained = [message | {"weight": 0} if is_trained(message) else message for message in opening]
+        return replace(self, messages=[*untrained, *self.messages[len(opening) :]])
 
     def turns(self) -> list["Example"]:
         """The conversation up to each answer that is trained on."""

@@ -2,7 +2,7 @@
 
     python scripts/check_data_prep.py DATA
 
-DATA holds bitext/support.csv and fairness/adult.csv. docs/data-checks.md says where they come from, and has the
+DATA holds bitext/support.csv and fairness/adult.csv. docs/figures.md says where they come from, and has the
 figures.
 """
 

@@ -2,7 +2,7 @@
 
     python scripts/check_privacy.py DATA [standard] [strict]
 
-DATA holds pii/spans.json, dolly/dolly.jsonl, bitext/support.csv and medquad/neurology.jsonl. docs/data-checks.md says
+DATA holds pii/spans.json, dolly/dolly.jsonl, bitext/support.csv and medquad/neurology.jsonl. docs/figures.md says
 where they come from, and has the figures.
 """
 

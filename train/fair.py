@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from data_prep import dedup
 from data_prep.prepared import Part, Prepared
@@ -72,7 +73,7 @@ def _with_counterfactuals(config: Config, base: BaseModel, data: Prepared, swapp
         for at, counterfactual in enumerate(found)
         if at not in related
     )
-    part = Part.of((row.as_row() for rows in (data.train.examples, added) for row in rows), base.encoder)
+    part = Part.of_encoded(chain(data.train, Part.of(map(Example.as_row, added), base.encoder)))
     return part.only([at for at, length in enumerate(part.lengths) if length <= (base.context_length or length)])
 
 

@@ -23,6 +23,9 @@ class Objective(Protocol):
     def loaded(self) -> AbstractContextManager["Objective"]:
         """Yields the objective with any models that it needs on this rank's device."""
 
+    def most_examples(self, batch_size: int) -> int:
+        """Returns the most examples that a prepared Step can hold, for the memory plan."""
+
     def prepare(self, step: Step, engine: Engine) -> Step:
         """Returns the Step to take. It may sample, make a pass without gradients, or add examples at the end."""
 
@@ -52,6 +55,9 @@ class CrossEntropy:
     def loaded(self) -> Iterator["CrossEntropy"]:
         with ExitStack() as stack:
             yield replace(self, makers=(), terms=[*(stack.enter_context(make()) for make in self.makers), *self.terms])
+
+    def most_examples(self, batch_size: int) -> int:
+        return batch_size * (1 + sum(term.added_per_example for term in self.terms))
 
     def prepare(self, step: Step, engine: Engine) -> Step:
         for term in self.terms:

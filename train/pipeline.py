@@ -32,18 +32,18 @@ from retort.model.provenance import Provenance
 from retort.runs.finished import Finished, inputs_of
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
-from retort.runs.stored import StoredRun
 from retort.runs.tracking import Tracker, tracking
 from train.checkpoints import Checkpoints
 from train.export import stage as export
 from train.fair import Fair
-from train.memory.forecast import Forecast, show_plan
+from train.memory.forecast import Forecast, planned_device, show_plan
+from train.memory.workload import Workload
 from train.methods import count_parameters
-from train.objectives import CrossEntropy
+from train.objectives import CrossEntropy, Objective
 from train.parallel import refuse_idle_sharding
 from train.replay import planned_replay, stored_replay
 from train.sampler import Mix, Steps
-from train.stage import lengths_of, probes_of, save_model, tune
+from train.stage import save_model, tune
 from train.summary import RunResult
 
 LARGEST_ON_CPU = 1_000_000_000
@@ -84,7 +84,7 @@ class Job:
             losses.refuse_unfit_teacher(distillation.teacher, base.encoder)
         folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
         untuned = LocalModel(BASE, base, device, nf4=config.method.name == "qlora")
-        model = replace(untuned, name="the model", tuned=folder.model, run=StoredRun(folder.path))
+        model = replace(untuned, name="the model", tuned=folder.model, run=folder)
         known: dict[str, Model] = {BASE: untuned, **({TEACHER: distillation.teacher} if distillation else {})}
         return Job(config, folder, model, untuned, parameters, distillation, gates, Planner(config, device, known.get))
 
@@ -93,8 +93,11 @@ class Job:
         inputs = None if config.dry_run else inputs_of(config)
         planned = self.plan()
         if config.dry_run:
-            lengths = lengths_of(probes_of(planned.steps, planned.fair.data), config, self.model.base)
-            Forecast.of(config, self.model.base, lengths, planned.steps).show()
+            base, longest = self.model.base, planned.fair.data.train.longest
+            workload = Workload.of(
+                config, base, planned_device(config), planned.steps, longest, self._objective(planned)
+            )
+            Forecast.of(config, base, workload).show()
             show_examples(planned.data.train, self.model.encoder)
             say("dry run", f"Nothing was written. The run would go to {folder.path}")
             return Exit.DONE
@@ -141,7 +144,8 @@ class Job:
         config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
         if is_untrained := not is_complete(folder.model):
-            self._tune(inputs, tracker)
+            base, device = self.model.base, self.model.device
+            tune(config, base, device, inputs.fair.data, folder, tracker, inputs.steps, self._objective(inputs))
         save_model(config, self.model.base, folder, inputs.trained_on())
         if is_untrained:
             Checkpoints(folder.checkpoints).drop_optimizer_states()
@@ -200,12 +204,10 @@ class Job:
         gates, shown = (self.planner.plan(some, candidate) for some in (named, shown_gates(config, named, test)))
         return TrainingInputs(data, replay, fair, steps, Evaluation(config, gates, shown, is_sanity_check), trained_on)
 
-    def _tune(self, inputs: TrainingInputs, tracker: Tracker) -> None:
-        config, model, data = self.config, self.model, inputs.fair.data
-        teacher = self.distillation.teacher if self.distillation and config.teacher.kl_weight else None
-        makers = [losses.term_maker(teacher, data.train.examples, config)] if teacher else []
-        objective = CrossEntropy(makers, inputs.fair.terms)
-        tune(config, model.base, model.device, data, self.folder, tracker, inputs.steps, objective)
+    def _objective(self, inputs: TrainingInputs) -> Objective:
+        teacher = self.distillation.teacher if self.distillation and self.config.teacher.kl_weight else None
+        makers = [losses.term_maker(teacher, inputs.fair.data.train.examples, self.config)] if teacher else []
+        return CrossEntropy(makers, inputs.fair.terms)
 
     def _gate(self, evaluation: Evaluation) -> Results:
         folder, fingerprint = self.folder, evaluation.fingerprint(self.model)

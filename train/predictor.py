@@ -1,6 +1,5 @@
 """A finished run's model, asked as its gates asked it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from retort.config.compose import compose_for_run
 from retort.config.schema import Config, ModelSource
 from retort.errors import InputError
 from retort.example import Example, usual_system_prompt, usual_tools
-from retort.inference.local import Generator
+from retort.inference.local import Generator, answer_each
 from retort.inference.models import Model
 from retort.inference.resolve import device_for, resolve_model
 from retort.io.files import digest, read_users_text
@@ -78,20 +77,17 @@ class Predictor:
             return str(problem)
         return example
 
-    def predict(self, examples: Sequence[Example | str], on_row: Callable[[], None] = lambda: None) -> list[Prediction]:
+    def predict(
+        self, examples: Sequence[Example | str], on_rows: Callable[[int], None] = lambda _: None
+    ) -> list[Prediction]:
         """Returns the answers in the examples' order. In place of an example, a reason gives a failed prediction."""
         assert self.generator
-        keys = [prompt_key(example) for example in examples]
-        distinct = {key: replace(e, id=key) for key, e in zip(keys, examples, strict=True) if isinstance(e, Example)}
-        answers, askers = {}, Counter(keys)
+        asked = [example for example in examples if isinstance(example, Example)]
         with explaining_exhaustion():
-            for answer in self.generator.generate(list(distinct.values()), self.limit) if distinct else ():
-                answers[answer.id] = answer
-                for _ in range(askers[answer.id]):
-                    on_row()
+            answers = iter(answer_each(self.generator, asked, self.limit, lambda _, askers: on_rows(askers)))
         return [
-            replace(answers[key], id=example.id) if isinstance(example, Example) else Prediction.failed("", example)
-            for key, example in zip(keys, examples, strict=True)
+            replace(next(answers), id=example.id) if isinstance(example, Example) else Prediction.failed("", example)
+            for example in examples
         ]
 
     def predict_rows(self, prompts: Iterable[Any]) -> list[Prediction]:
@@ -108,7 +104,3 @@ class Predictor:
             return self.example(place, prompt)
         messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt or ""}]
         return self.example(place, {"messages": messages})
-
-
-def prompt_key(example: Example | str) -> str:
-    return digest([example.prompt, example.tools] if isinstance(example, Example) else example)

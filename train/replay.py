@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from data_prep.prepared import Part, Prepared, Rejection
+from data_prep.prepared import Part, Prepared
 from data_prep.replay import prepare_replay
 from distill.generate import Question, ask
-from distill.vetting import AnswerFilter
+from distill.vetting import AnswerFilter, Kept
 from retort.config.schema import Config, TeacherConfig
 from retort.errors import RunError
 from retort.inference.cached_model import CachedModel
@@ -48,21 +48,13 @@ def _answered(config: Config, base: LocalModel, prompts: Prepared) -> Prepared:
     answer_filter = AnswerFilter(
         replace(config, teacher=AS_THE_BASE_WOULD), base.base, prompts.report["max_length"], ""
     )
-    examples, rejected = [*prompts.train.examples, *prompts.test.examples], list(prompts.rejected)
+    examples, count = [*prompts.train.examples, *prompts.test.examples], len(prompts.train)
     with model.load(examples, 0, config) as generator:
         answers = ask(generator, model, [Question.sampled(example, AS_THE_BASE_WOULD) for example in examples])
-    answer_filter.expect(answer for (answer,) in answers)
-    vetted = [
-        answer_filter.vet(example, answer, is_reference=False)
-        for example, (answer,) in zip(examples, answers, strict=True)
-    ]
-    rejected += [
-        Rejection.of(example, each) for example, each in zip(examples, vetted, strict=True) if isinstance(each, str)
-    ]
-    train, test = (
-        Part.of((each.row.as_row() for each in some if not isinstance(each, str)), base.encoder)
-        for some in (vetted[: len(prompts.train)], vetted[len(prompts.train) :])
-    )
+    vetted = answer_filter.vet(examples, answers)
+    kept = Kept.of(examples[:count], vetted[:count]), Kept.of(examples[count:], vetted[count:])
+    train, test = (Part.of_encoded(some.rows) for some in kept)
+    rejected = [*prompts.rejected, *kept[0].rejected, *kept[1].rejected]
     reasons = dict(Counter(rejection.reason for rejection in rejected).most_common())
     if len(train) < len(prompts.train) / 4 or not test:
         raise RunError(

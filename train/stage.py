@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -13,13 +12,10 @@ from safetensors import safe_open
 from data_prep import seen
 from data_prep.prepared import Prepared
 from retort.config.schema import Config, TrainConfig
-from retort.engine.compiling import seconds_saved_in_training, should_compile
-from retort.engine.memory import Lengths
 from retort.errors import RunError, Stopped
 from retort.example import Example
 from retort.io.console import say
 from retort.io.files import digest, discard, is_complete, read_jsonl, write_jsonl
-from retort.model.architecture import has_recurrent_layers
 from retort.model.base import BaseModel
 from retort.model.device import Device
 from retort.model.loading import greedy_decoding
@@ -29,6 +25,7 @@ from retort.runs.history import History
 from retort.runs.tracking import Tracker
 from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
+from train.memory.workload import Workload
 from train.monitor import Recorder, Validation
 from train.objectives import Objective
 from train.sampler import Steps
@@ -70,9 +67,7 @@ def tune(
                 checkpoints.folder,
                 resumed=checkpoints.path(done) if done else None,
                 updates=len(steps),
-                probes=(probes := probes_of(steps, data)),
-                lengths=lengths_of(probes, config, base),
-                compiled=compiles(config, base, device, steps),
+                workload=Workload.of(config, base, device, steps, data.train.longest, objective),
                 validation=_validation(data.validation.encoded, steps, config.train),
                 objective=objective,
                 added_tokens=() if done else added_tokens_in(chain(data.train.encoded, steps.mix.replay), base),
@@ -131,25 +126,6 @@ def _settle_kept_step(history: History, checkpoints: Checkpoints) -> None:
         if not history.best:
             raise RunError(UNREADABLE)
         say("train", f"Step {best['step']} was the best, but is lost. Keeping step {history.best['step']}.", "yellow")
-
-
-def probes_of(steps: Steps, data: Prepared) -> list[Encoded]:
-    """A Step's examples, and the longest of all."""
-    replayed = [max(steps.mix.replay, key=lambda row: row.length)] if steps.mix.replay else []
-    return [*steps[0].examples, data.train.longest, *replayed]
-
-
-def lengths_of(probes: Sequence[Encoded], config: Config, base: BaseModel) -> Lengths:
-    lengths = Lengths.of(probes, config.train.batch_size * (2 if config.fairness.name == "paired" else 1))
-    return replace(lengths, shared=0, most_shared=0) if has_recurrent_layers(base.meta_model()) else lengths
-
-
-def compiles(config: Config, base: BaseModel, device: Device, steps: Steps) -> bool:
-    """Says whether training compiles its layers. It looks at the whole run, so a resumed run decides the same."""
-    meta_model, layers = base.meta_model(), base.config.get_text_config().num_hidden_layers
-    saved = seconds_saved_in_training(len(steps), steps.usual_tokens, meta_model.num_parameters(), layers)
-    is_packed = config.train.fast_path and not has_recurrent_layers(meta_model)
-    return is_packed and should_compile(config.train.compile, device, saved)
 
 
 def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:

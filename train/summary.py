@@ -51,7 +51,7 @@ class RunResult:
         facts = {"Base": config.model.name, "Method": config.method.name, "Training": self._training}
         write_report(self.folder, config, config.name, self.results, facts, self.exports, self.verdict, self._compared)
         write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
-        if (merged := self.folder.export / PLACES["merged"]).is_dir():
+        if (merged := self.folder.merged).is_dir():
             code = loading_code(config, self.model.base, self.model.device, merged, merged=True)
             write_text(merged / "README.md", self._card(adapter=False, code=code))
 

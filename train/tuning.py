@@ -12,13 +12,13 @@ from retort.distributed import process_group, signals
 from retort.engine.engine import Engine
 from retort.engine.fast import FastEngine, Speedup
 from retort.engine.footprint import Footprint
-from retort.engine.memory import GIB, Lengths, cap_memory
+from retort.engine.memory import GIB, cap_memory
 from retort.engine.step import Step
 from retort.io.console import say
 from retort.model.base import BaseModel
 from retort.model.device import Device, release_memory
-from retort.tokenization.encoder import Encoded
 from train.memory.autotune import MemoryAutotuner, training_engine
+from train.memory.workload import Workload
 from train.methods import load_for_training
 from train.monitor import Monitor, Recorder, Validation
 from train.objectives import Objective
@@ -37,9 +37,7 @@ class Tuning:
     checkpoints: Path
     resumed: Path | None
     updates: int
-    probes: Sequence[Encoded]  # a Step's examples, and the longest of all
-    lengths: Lengths
-    compiled: bool
+    workload: Workload
     validation: Validation | None
     objective: Objective
     added_tokens: Sequence[int]  # that the training rows hold
@@ -83,10 +81,10 @@ class Tuning:
         if ranks.size > 1:
             held = "a shard each (FSDP2)" if config.train.shard else "a copy each (DDP)"
             say("devices", f"{ranks.size} ranks, with {held}")
-        if self.compiled:
+        if self.workload.compiled:
             say("speed", "Compiling the decoder layers, which takes about a minute the first time")
         return training_engine(
-            model, device, fast=config.train.fast_path, compiled=self.compiled, group=ranks, entry=entry
+            model, device, fast=config.train.fast_path, compiled=self.workload.compiled, group=ranks, entry=entry
         )
 
     def _autotuner(self, engine: Engine) -> MemoryAutotuner:
@@ -95,12 +93,15 @@ class Tuning:
             config = replace(config, pack_tokens=self.found_pack_tokens)
         trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
         meta_model, ranks = self.base.meta_model(), engine.group.size
-        footprint = Footprint.of(meta_model, method, trained, self.device, ranks, config.shard, self.compiled)
-        autotuner = MemoryAutotuner(engine, footprint, self.lengths, config, self.probes)
+        footprint = Footprint.of(meta_model, method, trained, self.device, ranks, config.shard, self.workload.compiled)
+        autotuner = MemoryAutotuner(engine, footprint, self.workload.lengths, config, self.workload.probes)
         if isinstance(autotuner.engine, FastEngine):
             compiled = ", compiled" * (Speedup.COMPILED_LAYERS in autotuner.engine.speedups)
             say("speed", f"Fast path{compiled}, matching the reference path's outputs and gradients")
-        say("memory", f"{autotuner.plan}; peak about {autotuner.plan.peak(footprint, self.lengths) / GIB:.1f} GiB")
+        say(
+            "memory",
+            f"{autotuner.plan}; peak about {autotuner.plan.peak(footprint, self.workload.lengths) / GIB:.1f} GiB",
+        )
         return autotuner
 
 

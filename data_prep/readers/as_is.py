@@ -68,14 +68,8 @@ def _is_header(names: Sequence[str], data: DataConfig) -> bool:
 def example_of(place: str, fields: dict[str, Any], data: DataConfig, system: str) -> Example:
     """Raises BadRow or SetAside. `system` goes to a row that has no system prompt."""
     example = read_row(place, fields, _columns(list(fields), data)).example
-    messages = list(example.messages)
-    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+    if not any(message["role"] == "user" and message["content"].strip() for message in example.messages):
         raise BadRow("its prompt is empty")
-    if messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    messages[-1] = {key: value for key, value in messages[-1].items() if key != "weight"}
-    opening = next(turn for turn, message in enumerate(messages) if message["role"] == "user")
-    messages[:opening] = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages[:opening]]
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return replace(example, messages=messages)
+    example = example.awaiting_answer().with_greeting_untrained().with_system(system)
+    answer = {key: value for key, value in example.answer.items() if key != "weight"}
+    return replace(example, messages=[*example.prompt, answer])

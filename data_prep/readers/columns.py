@@ -67,7 +67,9 @@ class Columns:
 
 
 def find_columns(names: Sequence[str], data: DataConfig, *, needs_answer: bool = True) -> Columns:
-    found = _find_columns(tuple(names), data.prompt, data.completion, data.system, data.ignore, needs_answer)
+    found = _find_columns(
+        tuple(names), data.prompt, data.completion, data.system, data.ignore, needs_answer, data.SECTION
+    )
     return replace(found, is_literal=True) if data.literal else found
 
 
@@ -79,13 +81,13 @@ def names_the_columns(names: Sequence[str], data: DataConfig, needs_answer: bool
     return True
 
 
-def unknown_columns(names: Sequence[str], needs_answer: bool = True) -> BadRow:
+def unknown_columns(names: Sequence[str], needs_answer: bool = True, section: str = "data") -> BadRow:
     listed = ", ".join(name[:40] for name in names[:COLUMNS_LISTED]) or "none"
     if not needs_answer:
-        return BadRow(f"its columns are {listed}, which don't show a prompt. Name it with data.prompt=COLUMN")
+        return BadRow(f"its columns are {listed}, which don't show a prompt. Name it with {section}.prompt=COLUMN")
     return BadRow(
         f"its columns are {listed}, which don't show a prompt and an answer. "
-        "Name them with data.prompt=COLUMN and data.completion=COLUMN"
+        f"Name them with {section}.prompt=COLUMN and {section}.completion=COLUMN"
     )
 
 
@@ -124,24 +126,25 @@ def _find_columns(
     system: str | bool | None,
     ignore: tuple[str, ...],
     needs_answer: bool,
+    section: str,
 ) -> Columns:
     every = _Names(names)
-    asks, answers = every.chosen("data.prompt", prompt), every.chosen("data.completion", completion)
+    asks, answers = every.chosen(f"{section}.prompt", prompt), every.chosen(f"{section}.completion", completion)
     named, free = (*asks, *answers), every.without([*asks, *answers, *every.among(list(map(column_key, ignore)))])
     if needs_answer and not answers:
-        _refuse_preferences(free)
+        _refuse_preferences(free, section)
     chat = None if asks else _find_chat(free, answers)
-    asks = asks or ([] if chat else _find_prompt(free, answers))
-    answers = answers or _find_answer(free.without(asks), asks, is_chat=bool(chat))
+    asks = asks or ([] if chat else _find_prompt(free, answers, section))
+    answers = answers or _find_answer(free.without(asks), asks, section, is_chat=bool(chat))
     if not (chat or asks) and answers and column_key(answers[0]) in marks.PREFERENCES:  # it holds the whole chat
         chat, answers = answers[0], []
     if not chat and (not asks or (needs_answer and not answers) or set(asks) & set(answers)):
-        raise unknown_columns(names, needs_answer or bool(asks))
+        raise unknown_columns(names, needs_answer or bool(asks), section)
 
     free = free.without([chat, *asks, *answers])
     if asks and not prompt and (options := free.among(["choices", "options"])):
         raise BadRow(
-            f"the model wouldn't see its {options[0]}. Set 'data.prompt=[{','.join([*asks, options[0]])}]', "
+            f"the model wouldn't see its {options[0]}. Set '{section}.prompt=[{','.join([*asks, options[0]])}]', "
             f"or data.ignore={options[0]}"
         )
     system_column = _find_system(every, free, system, has_own_names=bool(prompt))
@@ -152,12 +155,12 @@ def _find_columns(
     return Columns(chat, tuple(asks), tuple(answers), system_column, history, tools, reasoning, spare, guessed)
 
 
-def _refuse_preferences(free: _Names) -> None:
+def _refuse_preferences(free: _Names, section: str) -> None:
     for keys in marks.PREFERENCES.items():
         if len(pair := free.among(keys)) == 2:
             raise BadRow(
                 f"its columns {pair[0]} and {pair[1]} make a preference pair, which Retort doesn't train on. "
-                f"To tune on the preferred answers alone, set data.completion={pair[0]}"
+                f"To tune on the preferred answers alone, set {section}.completion={pair[0]}"
             )
     if alone := free.among(["rejected_response", "rejected_messages"]):
         raise BadRow(
@@ -174,16 +177,16 @@ def _find_chat(free: _Names, answers: Sequence[str]) -> str | None:
     return None if is_stored_response else free.optional(CHATS[: -1 if has_prompt else None])
 
 
-def _find_prompt(free: _Names, answers: Sequence[str]) -> list[str]:
-    usual = free.one(PROMPTS, "say which is the prompt with data.prompt=COLUMN")
+def _find_prompt(free: _Names, answers: Sequence[str], section: str) -> list[str]:
+    usual = free.one(PROMPTS, f"say which is the prompt with {section}.prompt=COLUMN")
     if usual or free.among(["input"]):
         return usual + free.among(CONTEXTS)
     is_dialogue = bool(free.among(["assistant"])) or list(map(column_key, answers)) == ["assistant"]
     return free.among(["text"]) or (free.among(["user"]) if is_dialogue else []) or free.among(REQUESTS)[:1]
 
 
-def _find_answer(free: _Names, asks: Sequence[str], is_chat: bool) -> list[str]:
-    remedy = "say which is the answer with data.completion=COLUMN"
+def _find_answer(free: _Names, asks: Sequence[str], section: str, is_chat: bool) -> list[str]:
+    remedy = f"say which is the answer with {section}.completion=COLUMN"
     is_labelled = list(map(column_key, asks)) == ["text"]
     found = free.one(COMPLETIONS, remedy + ", or name the others in data.ignore" * is_chat)
     return found or (free.one(LABELS, remedy) if is_labelled else []) or free.among(RESPONSES)[:1]

@@ -27,6 +27,8 @@ Cell = tuple[str, str]  # a label, if gaps are taken within labels, and a group
 
 
 class GroupTerm:
+    added_per_example = 0
+
     def __init__(self, cells: Sequence[Cell], weight: float) -> None:
         self.cells, self.weight = cells, weight
         self._folds: list[int] = []  # of each of the Step's sequences

@@ -24,6 +24,8 @@ ALONE = -1
 
 
 class PairedTerm:
+    added_per_example = 1
+
     def __init__(self, swapper: Swapper, base: BaseModel, weight: float) -> None:
         self.swapper, self.base, self.weight = swapper, base, weight
         self._partners: list[Indices] = []  # for each sequence's supervised tokens, the row of their partner's state

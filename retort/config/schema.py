@@ -6,7 +6,7 @@ The fields' docstrings are the text of --help and docs/config.md. After changing
 import json
 import re
 from dataclasses import field, fields
-from typing import Annotated, Any, Literal, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, dataclass_transform
 from urllib.parse import urlsplit
 
 import pydantic
@@ -133,6 +133,8 @@ class PrivacyConfig:
 
 @section
 class DataConfig:
+    SECTION: ClassVar[str] = "data"  # of the keys path, prompt, completion and max_length, as messages name them
+
     path: Names = ()
     """A file, glob, dataset folder or hub dataset, or a list of them. Default: required."""
     validation: ShareOrFile = 0.1

@@ -42,8 +42,10 @@ class Step:
 class Term(Protocol):
     """Its sums over the Packs, divided by the Step's weight, are added to the cross-entropy."""
 
+    added_per_example: int  # at most
+
     def begin(self, step: Step, engine: Engine) -> Step:
-        """It may add examples to the Step's end."""
+        """Returns the Step, with any examples that the term adds at its end."""
 
     def for_pack(self, pack: Pack) -> ChunkLoss: ...
 

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
@@ -13,6 +14,7 @@ from retort.engine.engine import Engine
 from retort.engine.packing import Ids
 from retort.engine.sampling import GREEDY, Request, Sampling
 from retort.example import Example
+from retort.io.files import digest
 from retort.tokenization.encoder import Encoder, TokenSequence
 from retort.tokenization.replies import Prediction, ReplyReader
 
@@ -72,6 +74,26 @@ class LocalGenerator:
 
     def _limit(self, prompt: Ids, max_new_tokens: int) -> int:
         return min(max_new_tokens, self.context - len(prompt)) if self.context else max_new_tokens
+
+
+def prompt_key(example: Example) -> str:
+    return digest([example.prompt, example.tools, example.is_sent_as_written])
+
+
+def answer_each(
+    generator: Generator, examples: Sequence[Example], limit: int, on_answer: Callable[[Prediction, int], object]
+) -> list[Prediction]:
+    """Returns the greedy answers in the examples' order. A prompt that recurs is asked once.
+
+    `on_answer` gets each answer as it comes, with the number of examples that asked for it.
+    """
+    keys = list(map(prompt_key, examples))
+    distinct = {key: replace(example, id=key) for key, example in zip(keys, examples, strict=True)}
+    answers, askers = {}, Counter(keys)
+    for answer in clocked(generator.generate(list(distinct.values()), limit)) if distinct else ():
+        answers[answer.id] = answer
+        on_answer(answer, askers[answer.id])
+    return [answers[key] for key in keys]
 
 
 def clocked(predictions: Iterator[Prediction]) -> Iterator[Prediction]:

@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 from transformers import AutoTokenizer
 
 from retort.config.schema import Config, ModelConfig, ModelSource, is_url
-from retort.errors import InputError
+from retort.errors import InputError, ModelError
 from retort.inference.models import GgufModel, LocalModel, Model, ServedModel
 from retort.io.console import say
 from retort.io.files import is_complete, read_json
@@ -29,8 +29,7 @@ def resolve_model(
     try:
         return _resolve(source, config, device, base_name)
     except InputError as error:
-        cause = str(error).removeprefix("model.name: ").replace("model.template", "template")
-        raise InputError(f"{key}: {cause}") from error
+        raise InputError(f"{key}: {_cause(error)}") from error
 
 
 def device_for(name: str, config: Config) -> Device:
@@ -47,7 +46,7 @@ def untuned(model: Model, config: Config, device: Device) -> LocalModel | None:
     """What `vs: base` means for a model that this command didn't train."""
     if isinstance(model, LocalModel) and model.tuned:
         return LocalModel("base", model.base, device, nf4=model.nf4)
-    folder = Path(model.base.name) if isinstance(model, LocalModel) else model.run and model.run.path / "model"
+    folder = Path(model.base.name) if isinstance(model, LocalModel) else model.run and model.run.model
     if folder and (provenance := Provenance.read(folder)):
         return LocalModel("base", _base_of(folder, config, config.model.name), device, nf4=provenance.nf4)
     if config.model.name:
@@ -68,19 +67,19 @@ def _resolve(
         raise InputError(f"the run in {name} has no finished model. Run its training command again.")
     if not run and (path / "manifest.json").is_file() and (path / "model").is_dir():
         raise InputError(f"the run in {name} has lost its data/. Name its model, {path / 'model'}, and give it gates.")
-    if run and is_complete(run.path / "model"):
-        run.checked(run.path / "model")
-    if run and path.resolve().is_relative_to(export := run.path / "export"):
-        run.checked(export, path.name) if path.is_file() else run.checked(path.resolve())
+    if run and is_complete(run.model):
+        run.checked(run.model)
+    if run and path.resolve().is_relative_to(run.export):
+        run.checked(run.export, path.name) if path.is_file() else run.checked(path.resolve())
     if path.suffix.lower() == ".gguf":
         if not path.is_file():
             raise InputError(f"{name} doesn't exist.")
         if source.template_args:
             raise InputError("template_args doesn't reach a GGUF file's template. Serve the file, and give its url.")
-        encoder = _saved_encoder(run.path / "model", remote) if run else None
+        encoder = _saved_encoder(run.model, remote) if run else None
         return GgufModel(name, path, config.export.llama_cpp, encoder, run)
     if adapter := _adapter_folder(path, source):
-        described = run.path / "model" if run and is_complete(run.path / "model") else adapter  # checkpoints hold less
+        described = run.model if run and is_complete(run.model) else adapter  # checkpoints hold less
         provenance = Provenance.read(described)
         if run and not provenance:
             raise InputError(f"the run in {run.path} has no finished model. Run its training command again.")
@@ -137,10 +136,17 @@ def _base_of(folder: Path, config: Config, base_name: str, source: ModelSource |
         base = BaseModel.resolve(wanted, folder if has_tokenizer else None)
     except InputError as error:
         remedy = "If the base has moved, set base in its retort.json, or for eval.model set model.name."
-        raise InputError(f"{folder} needs its base. {str(error).removeprefix('model.name: ')} {remedy}") from error
+        raise InputError(f"{folder} needs its base. {_cause(error)} {remedy}") from error
     if provenance:
         provenance.refuse_other(base, folder)
     return base
+
+
+def _cause(error: InputError) -> str:
+    """Returns the message without the `model.` section, which is not where this model's keys are."""
+    if isinstance(error, ModelError):
+        return error.cause if error.key == "name" else f"{error.key}: {error.cause}"
+    return str(error)
 
 
 def _saved_encoder(folder: Path, trust_remote_code: bool) -> Encoder:

@@ -36,7 +36,8 @@ def data_suffix(path: Path) -> str:
 def data_sources(data: DataConfig) -> dict[str, list[Source]]:
     """The files of each part that has its own."""
     held_out = {part: [name] for part in ("validation", "test") if isinstance(name := getattr(data, part), str)}
-    return {part: resolve_sources(KEYS[part], names, part) for part, names in {"train": data.path, **held_out}.items()}
+    keys = KEYS | {"train": f"{data.SECTION}.path"}
+    return {part: resolve_sources(keys[part], names, part) for part, names in {"train": data.path, **held_out}.items()}
 
 
 def resolve_sources(key: str, names: Sequence[str], split: str) -> list[Source]:

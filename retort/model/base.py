@@ -20,7 +20,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from retort.config.schema import ModelConfig
-from retort.errors import InputError, first_line
+from retort.errors import InputError, ModelError, first_line
 from retort.io.files import digest, file_digest, read_json, write_json
 from retort.model.architecture import auto_class
 from retort.tokenization.chat_template import add_tokens, choose_template
@@ -60,13 +60,14 @@ class BaseModel:
                 tokenizer = AutoTokenizer.from_pretrained(tuned, trust_remote_code=wanted.trust_remote_code)
         except (OSError, ValueError) as error:
             if "trust_remote_code" in str(error):
-                raise InputError(
-                    f"model.name: {wanted.name} runs code from its own repository. "
-                    "If you trust that code, set model.trust_remote_code=true."
+                raise ModelError(
+                    "name",
+                    f"{wanted.name} runs code from its own repository. "
+                    "If you trust that code, set model.trust_remote_code=true.",
                 ) from error
-            raise InputError(f"model.name: {wanted.name} can't be loaded: {first_line(error)}") from error
+            raise ModelError("name", f"{wanted.name} can't be loaded: {first_line(error)}") from error
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise InputError(f"model.name: {wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
+            raise ModelError("name", f"{wanted.name} has no tokenizer files. Save the tokenizer beside the model.")
         if not tokenizer.chat_template and (kept := _find_file(name, commit, "chat_template.json")):
             tokenizer.chat_template = read_json(kept)["chat_template"]  # some multimodal models' only copy
         tokenizer.chat_template = choose_template(tokenizer, wanted.template, wanted.template_args)
@@ -78,7 +79,7 @@ class BaseModel:
         try:
             return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer), new_token_ids)
         except TemplateMismatch as error:
-            raise InputError(f"model.template={wanted.template}: {error}") from error
+            raise ModelError(f"template={wanted.template}", error.message(model="")) from error
 
     @staticmethod
     def to_train(wanted: ModelConfig) -> "BaseModel":
@@ -87,7 +88,7 @@ class BaseModel:
         try:
             _ = base.encoder.end_of_turn
         except TemplateMismatch as error:
-            raise InputError(f"model.template={wanted.template}: {error}") from error
+            raise ModelError(f"template={wanted.template}", str(error)) from error
         return base
 
     @property
@@ -118,16 +119,16 @@ class BaseModel:
 
     def meta_model(self) -> PreTrainedModel:
         """The model's shapes, with no weights behind them."""
-        refusal = f"model.name: {self.name} is a {self.config.model_type} model, not a causal language model."
+        refusal = f"{self.name} is a {self.config.model_type} model, not a causal language model."
         if _reads_ahead(self.config):
-            raise InputError(refusal)
+            raise ModelError("name", refusal)
         config = copy.deepcopy(self.config)
         config.get_text_config().vocab_size = self.vocabulary
         try:
             with torch.device("meta"):
                 return auto_class(config).from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
-            raise InputError(refusal) from error
+            raise ModelError("name", refusal) from error
 
 
 def _reads_ahead(config: PreTrainedConfig) -> bool:
@@ -159,17 +160,17 @@ def _hub_config(wanted: ModelConfig) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, "config.json", revision=wanted.revision))
     except hub_errors.HFValidationError as error:
-        raise InputError(f"model.name: {name} is neither a folder nor a hub id.") from error
+        raise ModelError("name", f"{name} is neither a folder nor a hub id.") from error
     except hub_errors.GatedRepoError as error:
-        raise InputError(f"model.name: you have no access to {name}. {access}") from error
+        raise ModelError("name", f"you have no access to {name}. {access}") from error
     except hub_errors.RevisionNotFoundError as error:
-        raise InputError(f"model.revision: {name} has no branch, tag or commit {wanted.revision}.") from error
+        raise ModelError("revision", f"{name} has no branch, tag or commit {wanted.revision}.") from error
     except hub_errors.RemoteEntryNotFoundError as error:
         raise _no_config(name, _hub_files(wanted)) from error
     except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        raise InputError(
-            f"model.name: {name} is not a folder, and the hub didn't hand it over. Check the name and the network. "
-            + access
+        raise ModelError(
+            "name",
+            f"{name} is not a folder, and the hub didn't hand it over. Check the name and the network. " + access,
         ) from error
 
 
@@ -184,8 +185,8 @@ def _no_config(name: str, files: list[str]) -> InputError:
     if any(file.lower().endswith(".gguf") for file in files):
         return _quantized(name, "GGUF")
     if "adapter_config.json" in files:
-        return InputError(f"model.name: {name} is an adapter. Name its base model, or merge the two first.")
-    return InputError(f"model.name: {name} has no config.json, so it is not a transformers model.")
+        return ModelError("name", f"{name} is an adapter. Name its base model, or merge the two first.")
+    return ModelError("name", f"{name} has no config.json, so it is not a transformers model.")
 
 
 def _refuse_quantized(name: str, config: dict[str, Any]) -> None:
@@ -196,9 +197,10 @@ def _refuse_quantized(name: str, config: dict[str, Any]) -> None:
 
 
 def _quantized(name: str, method: str) -> InputError:
-    return InputError(
-        f"model.name: {name} was saved quantized ({method}). Its weights are already rounded, so it can't be tuned "
-        "in full or merged without loss. Name the original 16-bit model; method=qlora quantizes it at load."
+    return ModelError(
+        "name",
+        f"{name} was saved quantized ({method}). Its weights are already rounded, so it can't be tuned "
+        "in full or merged without loss. Name the original 16-bit model; method=qlora quantizes it at load.",
     )
 
 

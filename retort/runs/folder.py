@@ -1,4 +1,4 @@
-"""The folder that holds a run: its layout, its stages, and how it ended. docs/runs.md describes the format."""
+"""Writing to a run's folder: its lock, its cached stages, and how it ended. docs/runs.md describes the format."""
 
 import errno
 import fcntl
@@ -39,7 +39,7 @@ from retort.io.files import (
 from retort.model.base import BaseModel
 from retort.model.device import Device
 from retort.model.loading import NF4
-from retort.runs.checksums import ROW_FILES, WEIGHT_FILES, Checksums, described, users_files
+from retort.runs.checksums import ROW_FILES, WEIGHT_FILES, described, users_files
 from retort.runs.identity import ADDED_IN_2, identity_of, upgraded
 from retort.runs.identity import VERSION as IDENTITY_VERSION
 from retort.runs.stored import CONFIG, FORMAT_VERSION, SYSTEM_PROMPT, StoredRun, as_recipe
@@ -52,8 +52,9 @@ USED_BY = {"data": ("teacher", "replay", *TRAINING), "teacher": TRAINING, "repla
 
 
 @dataclass(frozen=True)
-class RunFolder:
-    path: Path
+class RunFolder(StoredRun):
+    """A run that this process may write to."""
+
     identity: dict[str, Any]
 
     @staticmethod
@@ -63,11 +64,11 @@ class RunFolder:
         earlier = {key: value for key, value in identity.items() if key not in ADDED_IN_2}
         if not config.out and (path := _default_path(config.name, earlier)).exists():
             with suppress(InputError):  # the first release gave it this name
-                return RunFolder.named(str(path), config.name, identity)
-        return RunFolder.named(config.out, config.name, identity)
+                return RunFolder.at(str(path), config.name, identity)
+        return RunFolder.at(config.out, config.name, identity)
 
     @staticmethod
-    def named(out: str | None, name: str, identity: dict[str, Any]) -> "RunFolder":
+    def at(out: str | None, name: str, identity: dict[str, Any]) -> "RunFolder":
         folder = RunFolder(Path(out).expanduser() if out else _default_path(name, identity), identity)
         folder._refuse_foreign()
         return folder
@@ -76,61 +77,9 @@ class RunFolder:
     def of_evaluation(path: Path) -> "RunFolder | None":
         """If python -m eval left this folder."""
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if "eval.model" in (identity := read_json(path / "manifest.json")["identity"]):
+            if "eval.model" in (identity := read_json(StoredRun(path).manifest_file)["identity"]):
                 return RunFolder(path, identity)
         return None
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "manifest.json"
-
-    @property
-    def status(self) -> Path:
-        return self.path / "status.json"
-
-    @property
-    def data(self) -> Path:
-        return self.path / "data"
-
-    @property
-    def teacher(self) -> Path:
-        return self.path / "teacher"
-
-    @property
-    def replay(self) -> Path:
-        return self.path / "replay"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def eval(self) -> Path:
-        return self.path / "eval"
-
-    @property
-    def export(self) -> Path:
-        return self.path / "export"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def checksums(self) -> Checksums:
-        return Checksums(self.path)
-
-    def is_sound(self, stage: Path) -> bool:
-        """Says whether the stage has finished, and its files are as it wrote them."""
-        return is_complete(stage) and not self.checksums.damage(stage)
 
     def is_built_on(self, stage: Path) -> bool:
         """Says whether a later stage has used this one."""
@@ -225,19 +174,19 @@ class RunFolder:
                 yield
 
     def refuse_other_precision(self, device: Device) -> None:
-        if self.has_begun_training and (settled := read_json(self.manifest)["precision"]) != device.precision:
+        if self.has_begun_training and (settled := read_json(self.manifest_file)["precision"]) != device.precision:
             raise InputError(
                 f"{self.path} was trained in {settled}, and this would go on in {device.precision}. "
                 f"Set model.precision={settled}, or set another out for a new run."
             )
 
     def record_precision(self, device: Device) -> None:
-        write_json(self.manifest, read_json(self.manifest) | {"precision": device.precision})
+        write_json(self.manifest_file, read_json(self.manifest_file) | {"precision": device.precision})
 
     def forget_verdict(self) -> None:
         """An old verdict must not outlive a run that breaks."""
         self.delete(self.eval)
-        for page in (self.report, self.model / "README.md", self.export / "merged" / "README.md"):
+        for page in (self.report, self.model / "README.md", self.merged / "README.md"):
             page.unlink(missing_ok=True)
 
     def record_verdict(self, verdict: str) -> Exit:
@@ -270,7 +219,7 @@ class RunFolder:
             os.close(descriptor)
 
     def _begin(self, config: Config) -> None:
-        if not self.manifest.exists():
+        if not self.manifest_file.exists():
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "identity_version": IDENTITY_VERSION,
@@ -279,9 +228,9 @@ class RunFolder:
                 "quantization": NF4 if config.method.name == "qlora" else None,
                 "identity": self.identity,
             }
-            write_json(self.manifest, manifest)
-        elif (manifest := read_json(self.manifest)).get("identity_version") != IDENTITY_VERSION:
-            write_json(self.manifest, manifest | {"identity_version": IDENTITY_VERSION, "identity": self.identity})
+            write_json(self.manifest_file, manifest)
+        elif (manifest := read_json(self.manifest_file)).get("identity_version") != IDENTITY_VERSION:
+            write_json(self.manifest_file, manifest | {"identity_version": IDENTITY_VERSION, "identity": self.identity})
         write_text(self.path / CONFIG, as_recipe(as_plain(config)))
         if config.data.system_file and "model.name" in self.identity:  # for gates and chats from elsewhere, later
             write_text(self.path / SYSTEM_PROMPT, read_users_text("data.system_file", config.data.system_file))
@@ -309,7 +258,7 @@ class RunFolder:
             ending = Stopped() if isinstance(error, KeyboardInterrupt) else error
             ending = ending if isinstance(ending, RetortError) else RunError(type(error).__name__)
             with suppress(OSError):  # the disk may be what is wrong
-                if self.manifest.exists():
+                if self.manifest_file.exists():
                     self.record_status(ending.exit_code.name.lower(), ending.exit_code, str(ending))
             raise
 
@@ -320,13 +269,13 @@ class RunFolder:
         if self.path.is_dir() and all(p.name == LOCK or p.name.endswith(PARTIAL) for p in self.path.iterdir()):
             return
         try:
-            manifest = read_json(self.manifest)
+            manifest = read_json(self.manifest_file)
             written_as = manifest["format_version"]
-            stored = upgraded(manifest, StoredRun(self.path)) if written_as <= FORMAT_VERSION else {}
+            stored = upgraded(manifest, self) if written_as <= FORMAT_VERSION else {}
         except (OSError, ValueError, KeyError, TypeError) as error:
             if self.status.is_file() and (self.path / CONFIG).is_file():
                 raise InputError(
-                    f"out: {self.manifest} is missing or damaged, so nothing shows which run the folder holds. "
+                    f"out: {self.manifest_file} is missing or damaged, so nothing shows which run the folder holds. "
                     "Restore it from a backup, or set another out."
                 ) from error
             raise InputError(f"out: {self.path} holds files that are not a Retort run. {remedy}") from error

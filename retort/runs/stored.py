@@ -1,4 +1,4 @@
-"""Reading a training run that some earlier command left. Nothing here loads torch."""
+"""A run's folder: where its files are, and reading them. Nothing here loads torch."""
 
 import re
 from collections.abc import Iterator
@@ -55,15 +55,71 @@ class StoredRun:
             raise InputError(f"{name} is not the folder of a training run.")
         return run
 
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def data(self) -> Path:
+        return self.path / "data"
+
+    @property
+    def teacher(self) -> Path:
+        return self.path / "teacher"
+
+    @property
+    def replay(self) -> Path:
+        return self.path / "replay"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def eval(self) -> Path:
+        return self.path / "eval"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "export"
+
+    @property
+    def merged(self) -> Path:
+        return self.export / "merged"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checksums(self) -> Checksums:
+        return Checksums(self.path)
+
+    def is_sound(self, stage: Path) -> bool:
+        """Says whether the stage has finished, and its files are as it wrote them."""
+        return is_complete(stage) and not self.checksums.damage(stage)
+
     def checked(self, output: Path, only: str = "*") -> Path:
         """Returns a stage's folder or file, unless it is damaged. `only` is a pattern for the files that matter."""
-        if damage := {name: why for name, why in Checksums(self.path).damage(output).items() if Path(name).match(only)}:
+        if damage := {name: why for name, why in self.checksums.damage(output).items() if Path(name).match(only)}:
             raise self._damaged(described(damage))
         return output
 
     def manifest(self) -> dict[str, Any]:
         try:
-            manifest = read_json(self.path / "manifest.json")
+            manifest = read_json(self.manifest_file)
             return dict(manifest, identity=dict(manifest["identity"]))
         except (OSError, ValueError, TypeError, KeyError):
             raise InputError(f"{self.path} is damaged: manifest.json is missing or unreadable. Restore it.") from None

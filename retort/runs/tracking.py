@@ -11,7 +11,6 @@ from typing import Any
 from retort.config.schema import Config, as_plain
 from retort.errors import Stopped, first_line
 from retort.io.console import say
-from retort.io.files import read_json
 from retort.privacy.outgoing import shareable
 from retort.privacy.scrub import Scrubber
 from retort.runs.folder import RunFolder
@@ -100,7 +99,7 @@ class Tracker:
 @contextmanager
 def tracking(config: Config, folder: RunFolder) -> Iterator[Tracker]:
     tracker = Tracker()
-    tracker.start(config, folder.path, read_json(folder.manifest)["id"])
+    tracker.start(config, folder.path, folder.manifest()["id"])
     try:
         yield tracker
     except BaseException as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from retort.errors import InputError, suggest
+from retort.errors import ModelError, suggest
 from retort.io import bundled
 from retort.io.files import read_users_text
 
@@ -24,12 +24,12 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str, arguments: 
     elif choice == "auto" or choice in BUILT_IN:
         template = _built_in(tokenizer, "plain" if choice == "auto" else choice)
     elif Path(choice).suffix or bundled.locate(choice).is_file():
-        template = read_users_text("model.template", choice)
+        template = read_users_text("the chat template", choice)
     else:
-        raise InputError(f"model.template={choice} is unknown. {suggest(choice, ['auto', *BUILT_IN])}")
+        raise ModelError("template", f"{choice} is unknown. {suggest(choice, ['auto', *BUILT_IN])}")
     for name in arguments or {}:
         if not re.search(rf"(?<![\w.'\"]){name}(?![\w'\"])", "".join(re.findall(r"(?s)\{[{%].*?[}%]\}", template))):
-            raise InputError(f"model.template_args: the chat template doesn't read {name}, so it would do nothing.")
+            raise ModelError("template_args", f"the chat template doesn't read {name}, so it would do nothing.")
     return with_arguments(_pin_date(template), arguments or {})
 
 

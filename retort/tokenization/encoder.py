@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from retort.example import Example, strings
 from retort.tokenization.omissions import OmissionCheck
@@ -135,9 +136,22 @@ class Encoder:
 
     def _tokenize(self, text: str) -> list[int]:
         # The template has already placed BOS.
+        backend = self._backend
+        # Asking it directly saves a third of the time. The wrapper's call turns off any truncation that it came with.
+        if backend and not (backend.truncation or backend.padding):
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    @cached_property
+    def _backend(self) -> Any:
+        """Returns the Rust tokenizer, unless the tokenizer's class does something of its own on the way there."""
+        kind = type(self.tokenizer)
+        is_plain = all(getattr(kind, name) is getattr(TokenizersBackend, name) for name in ("encode", "_encode_plus"))
+        return self.tokenizer.backend_tokenizer if is_plain and not self.tokenizer.split_special_tokens else None
 
 
 def _answered(prompt: list[int], answer: list[int]) -> TokenSequence:
     ids = np.array(prompt + answer, dtype=np.int32)
-    return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+    weights = np.zeros(len(ids), dtype=np.float32)
+    weights[len(prompt) :] = 1
+    return TokenSequence(ids, weights)

@@ -32,9 +32,17 @@ class TemplateMismatch(InputError):
     """The template can't render these messages faithfully."""
 
     def __init__(self, cause: str, example: Example = _PROBE, remedy: str = "") -> None:
+        """In `remedy`, {model} and {data} stand for the sections that hold the keys."""
+        super().__init__(cause)
         has_tools = example.tools or any(message.get("tool_calls") for message in example.messages)
-        remedy = remedy or f"Choose another with model.template, such as {'chatml' if has_tools else 'plain'}"
-        super().__init__(f"the chat template {cause}. {remedy}.")
+        self.cause = cause
+        self.remedy = remedy or "Choose another with {model}template, such as " + ("chatml" if has_tools else "plain")
+
+    def __str__(self) -> str:
+        return self.message()
+
+    def message(self, model: str = "model.", data: str = "data.") -> str:
+        return f"the chat template {self.cause}. {self.remedy.format(model=model, data=data)}."
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,11 +203,11 @@ class Renderer:
         return opener[0] if opener else None
 
     def _how_to_think(self, example: Example) -> str:
-        drop = "data.reasoning=remove to train on the answers alone"
+        drop = "{data}reasoning=remove to train on the answers alone"
         for switch in THINKING_SWITCHES:
             template = with_arguments(self.tokenizer.chat_template, {switch: True})
             if not self._prefill_of(self._render(example, for_generation=True, template=template))["closed"]:
-                return f"Set model.template_args.{switch}=true, or {drop}"
+                return f"Set {{model}}template_args.{switch}=true, or {drop}"
         return f"Set {drop}"
 
     def _try_render(self, messages: list[Message]) -> str:

@@ -14,11 +14,12 @@ from data_prep.readers.records import column_key
 from retort.config.schema import Config
 from retort.errors import Exit, InputError, Stopped
 from retort.example import Example
+from retort.inference.local import prompt_key
 from retort.io.console import counted, progress, say
 from retort.io.files import atomic_write, digest, read_jsonl, unwritable
 from retort.io.sources import Source, resolve_sources
 from retort.tokenization.replies import Prediction, with_calls
-from train.predictor import LOOK_AHEAD, Predictor, prompt_key
+from train.predictor import LOOK_AHEAD, Predictor
 
 ADDED: dict[str, set[type]] = {"prediction": {str}, "confidence": {float}}
 FIRST_ROWS = 64  # answered by themselves, so that progress shows soon and an early stop loses little
@@ -74,7 +75,10 @@ def _answer(sources: Sequence[Source], predictor: Predictor, path: Path, count: 
     """Keeps a line for each row in `path`. An earlier command's lines stay as far as their prompts are the same."""
     identity = predictor.identity
     examples = ((place, predictor.example(place, fields)) for place, fields in _rows(sources, predictor.config))
-    rows = ((place, example, digest([identity, prompt_key(example)])) for place, example in examples)
+    rows = (
+        (place, row, digest([identity, prompt_key(row) if isinstance(row, Example) else row]))
+        for place, row in examples
+    )
     with ExitStack() as stack:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +104,7 @@ def _answer(sources: Sequence[Source], predictor: Predictor, path: Path, count: 
         advance = stack.enter_context(progress("predict", count, done))
         later = iter(lambda: list(islice(remaining, LOOK_AHEAD)), [])
         for chunk in chain([ahead[:FIRST_ROWS], ahead[FIRST_ROWS:]], later):
-            answers = loaded.predict([example for _, example, _ in chunk], lambda: advance(1, "rows"))
+            answers = loaded.predict([example for _, example, _ in chunk], lambda rows: advance(rows, "rows"))
             file.writelines(_line(place, key, answer) for (place, _, key), answer in zip(chunk, answers, strict=True))
             file.flush()
 

@@ -27,10 +27,10 @@ def push(name: str, repo: str, *, private: bool) -> Exit:
     run = StoredRun.named(name)
     if (verdict := verdict_of(run.path)) != "pass":
         raise InputError(f"Only a run that passed is pushed, and {run.path} has {verdict or 'no verdict'}.")
-    is_merged = Path(name).expanduser().resolve() == (run.path / "export/merged").resolve()
-    if not is_merged and Path(name).expanduser().resolve() not in (run.path, (run.path / "model").resolve()):
+    is_merged = Path(name).expanduser().resolve() == run.merged.resolve()
+    if not is_merged and Path(name).expanduser().resolve() not in (run.path, run.model.resolve()):
         raise InputError(f"{name} can't be pushed. Name the run, or its export/merged.")
-    folder = run.checked(run.path / ("export/merged" if is_merged else "model"))
+    folder = run.checked(run.merged if is_merged else run.model)
     if not is_complete(folder) or not (folder / CARD).is_file():
         raise InputError(f"{folder} has no model card. Run its training command again.")
     try:

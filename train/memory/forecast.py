@@ -12,9 +12,9 @@ from retort.engine.memory import GIB, SMALLEST_PACK, Lengths, MemoryPlan, free_b
 from retort.io.console import say
 from retort.model.base import BaseModel
 from retort.model.device import Device
+from train.memory.workload import Workload
 from train.methods import count_parameters
 from train.sampler import Steps
-from train.stage import compiles
 
 SHORTEST_ADVISED = 128
 MORE_RANKS = (2, 4, 8, 16, 32, 64)
@@ -66,10 +66,10 @@ class Forecast:
     compiled: bool = False
 
     @staticmethod
-    def of(config: Config, base: BaseModel, lengths: Lengths, steps: Steps) -> "Forecast":
-        gib, device = config.train.memory_gib, planned_device(config)
-        free = usable_bytes(gib, device) if gib else free_bytes(device)
-        train, ranks, compiled = config.train, planned_ranks(config, device.kind), compiles(config, base, device, steps)
+    def of(config: Config, base: BaseModel, workload: Workload) -> "Forecast":
+        train, device = config.train, planned_device(config)
+        free = usable_bytes(train.memory_gib, device) if train.memory_gib else free_bytes(device)
+        ranks, lengths, compiled = planned_ranks(config, device.kind), workload.lengths, workload.compiled
         return Forecast(base, config.method, lengths, device, free, ranks, train.shard, train.pack_tokens, compiled)
 
     def footprint(self) -> Footprint:
