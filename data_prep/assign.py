@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -27,7 +27,9 @@ class Placed:
     match: Row | None = None  # the held-out row that it overlaps
 
 
-def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed: int) -> Iterator[Placed]:
+def assign(
+    rows: Sequence[Row], examples: Spool[Example], data: DataConfig, shares: Mapping[str, float], seed: int
+) -> Iterator[Placed]:
     """Yields every row. The order depends on the rows' contents alone."""
     rows = sorted(rows, key=lambda row: (row.content_key, row.meta_key))
     alike = _alike(rows, examples)
@@ -51,7 +53,7 @@ def assign(rows: Sequence[Row], examples: Spool[Example], data: DataConfig, seed
         raise InputError(
             f"data.stratify: most rows have a value of {data.stratify} all their own. Name a coarser column."
         )
-    for members, part in zip(pool.values(), split(groups, data.shares, seed), strict=True):
+    for members, part in zip(pool.values(), split(groups, shares, seed), strict=True):
         yield from (Placed(row, part) for row in members)
 
 

@@ -103,12 +103,17 @@ def prompt_groups(
     return found
 
 
-def among(rows: Sequence[Example], held_out: Sequence[Example]) -> dict[int, str]:
-    """Returns the places of the rows whose user turns nearly repeat a held-out row's, with that row's id."""
-    texts = [asked(example, with_system=False) for part in (rows, held_out) for example in part]
+def groups_by_request(rows: Sequence[Example]) -> list[int]:
+    """Returns a number for each row, which it shares with those whose user turns nearly repeat its own."""
+    texts = [asked(example, with_system=False) for example in rows]
     numbers = {text: at for at, text in enumerate(dict.fromkeys(texts))}
     keys = np.array([numbers[text] for text in texts])
-    groups = prompt_groups(keys, lambda at: signatures_of(texts[at]), texts.__getitem__).tolist()
+    return list(prompt_groups(keys, lambda at: signatures_of(texts[at]), texts.__getitem__).tolist())
+
+
+def among(rows: Sequence[Example], held_out: Sequence[Example]) -> dict[int, str]:
+    """Returns the places of the rows whose user turns nearly repeat a held-out row's, with that row's id."""
+    groups = groups_by_request([*rows, *held_out])
     taken = {group: example.id for group, example in zip(groups[len(rows) :], held_out, strict=True)}
     return {at: taken[group] for at, group in enumerate(groups[: len(rows)]) if group in taken}
 

@@ -1,8 +1,8 @@
 """Prepared data, and its place in the run folder."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from retort.io.files import read_json, read_jsonl, write_json, write_jsonl
 from retort.tokenization.encoder import Encoded, Encoder
 
 PARTS = ("train", "validation", "test")
+CALIBRATION, PREFERENCES = READ_AGAIN = "calibration", "preferences"  # of the listings
 EncodedRow = tuple[Example, Encoded]
 
 
@@ -83,21 +84,28 @@ class Prepared:
     test: Part
     rejected: list[Rejection]
     report: dict[str, Any]
-    scrubbed: Sequence[dict[str, Any]] = ()  # the id of each row with stand-ins, and their kinds; not loaded again
+    listings: Mapping[str, Sequence[dict[str, Any]]] = field(default_factory=dict)  # further JSONL files, by name
 
     @property
     def parts(self) -> dict[str, Part]:
         return {name: getattr(self, name) for name in PARTS}
 
+    @property
+    def calibration(self) -> list[Example]:
+        """The rows that were split off to set a cascade's threshold."""
+        return [Example(**row) for row in self.listings.get(CALIBRATION, ())]
+
     def write(self, folder: Path) -> None:
         for name, part in self.parts.items():
             write_jsonl(folder / f"{name}.jsonl", (example.as_row() for example in part.examples))
         write_jsonl(folder / "rejected.jsonl", map(Rejection.as_row, self.rejected))
-        write_jsonl(folder / "scrubbed.jsonl", self.scrubbed)
+        for name, rows in self.listings.items():
+            write_jsonl(folder / f"{name}.jsonl", rows)
         write_json(folder / "report.json", self.report)
 
     @staticmethod
     def load(folder: Path, encoder: Encoder) -> "Prepared":
         train, validation, test = (Part.of(read_jsonl(folder / f"{name}.jsonl"), encoder) for name in PARTS)
         rejected = [Rejection(**row) for row in read_jsonl(folder / "rejected.jsonl")]
-        return Prepared(train, validation, test, rejected, read_json(folder / "report.json"))
+        listings = {name: list(read_jsonl(path)) for name in READ_AGAIN if (path := folder / f"{name}.jsonl").exists()}
+        return Prepared(train, validation, test, rejected, read_json(folder / "report.json"), listings)

@@ -93,7 +93,7 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
         yield f"Prompts with conflicting answers: {report['conflicts']['prompts']:,}, such as {example}."
     if data.system_file and (own := sum(row.own_system for row in kept)):
         yield f"Rows that keep their own system prompt instead of data.system_file: {own:,}."
-    pool = rows["train"] + sum(rows[part] for part in data.shares)
+    pool = rows["train"] + rows.get("calibration", 0) + sum(rows[part] for part in data.shares)
     for part, share in reversed(data.shares.items()):
         if abs(rows[part] - share * pool) > max(1, SHARE_TOLERANCE * pool):
             yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, as related rows stay together."

@@ -4,7 +4,7 @@ from collections import Counter
 
 from data_prep.assign import assign
 from data_prep.intake import Intake
-from data_prep.prepared import PARTS, Part, Prepared, Rejection
+from data_prep.prepared import CALIBRATION, PARTS, Part, Prepared, Rejection
 from data_prep.report import build_report, show_report
 from data_prep.screen import Row
 from data_prep.spool import Selection
@@ -20,7 +20,12 @@ def prepare(config: Config, base: BaseModel, folder: RunFolder) -> Prepared:
         prepared = Prepared.load(folder.data, base.encoder)
     else:
         prepared = prepare_anew(
-            config.data, base, config.seed, needs_answers=not config.teacher.is_set, device=config.device
+            config.data,
+            base,
+            config.seed,
+            needs_answers=not config.teacher.is_set,
+            device=config.device,
+            calibration=config.cascade.share,
         )
     show_report(prepared.report)
     return prepared
@@ -34,10 +39,12 @@ def prepare_anew(
     needs_answers: bool = True,
     drops_long_rows: bool = False,
     device: str = "auto",
+    calibration: float = 0,
 ) -> Prepared:
     intake = Intake(data, base, needs_answers, device).run(drops_long_rows)
-    parts: dict[str, list[Row]] = {name: [] for name in PARTS}
-    for placed in assign(intake.rows, intake.examples, data, seed) if intake.rows else ():
+    parts: dict[str, list[Row]] = {name: [] for name in (*PARTS, *[CALIBRATION] * bool(calibration))}
+    shares = data.shares | {CALIBRATION: calibration}
+    for placed in assign(intake.rows, intake.examples, data, shares, seed) if intake.rows else ():
         if placed.place in parts:
             parts[placed.place].append(placed.row)
         else:
@@ -48,7 +55,10 @@ def prepare_anew(
     rejected = sorted(intake.rejected, key=lambda rejection: (rejection.file, rejection.line))
     changed = sorted((row for rows in parts.values() for row in rows if row.replaced), key=lambda row: row.index)
     scrubbed = [{"id": f"{row.file}:{row.line}", "kinds": list(row.replaced)} for row in changed]
-    return Prepared(train, validation, test, rejected, build_report(intake, parts), scrubbed)
+    split_off = (
+        {CALIBRATION: [intake.examples[row.index].as_row() for row in parts[CALIBRATION]]} if calibration else {}
+    )
+    return Prepared(train, validation, test, rejected, build_report(intake, parts), {"scrubbed": scrubbed} | split_off)
 
 
 def _part(rows: list[Row], intake: Intake) -> Part:

@@ -33,6 +33,7 @@ def _job(config: Config) -> Exit:
     assert distillation
     folder = RunFolder.locate(config, base, distillation.identity)
     data = prepare(config, base, folder)
+    distillation = distillation.briefed_on(data)
     distillation.show_plan(data)
     if config.dry_run:
         say("dry run", f"Nothing was written. The answers would go to {folder.teacher}")

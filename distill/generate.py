@@ -9,6 +9,7 @@ from retort.engine.sampling import GREEDY, Sampling
 from retort.example import Example
 from retort.inference.cache import request_key
 from retort.inference.cached_model import CachedModel
+from retort.inference.function import FunctionModel
 from retort.inference.local import Generator
 from retort.io.console import progress, say
 from retort.tokenization.encoder import Encoder
@@ -65,8 +66,8 @@ def show_estimate(teacher: CachedModel, questions: Sequence[Question], student: 
     requests = _requests(teacher, questions)
     cached = teacher.cache.find(requests, limit)
     missing = [example for key, example in requests.items() if key not in cached]
-    say("teacher", f"{teacher.model.name}: {len(requests):,} answers, of which {len(cached):,} are cached")
-    if not missing:
+    say(teacher.name, f"{teacher.model.name}: {len(requests):,} answers, of which {len(cached):,} are cached")
+    if not missing or isinstance(teacher.model, FunctionModel):
         return
     sample = missing[:: max(1, len(missing) // ESTIMATED_FROM)]
     read = len(missing) * fmean(len(encoder.prompt_ids(example)) for example in sample)

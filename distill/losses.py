@@ -1,9 +1,11 @@
-"""The KL term: the student also learns the teacher's whole distribution over each answer token."""
+"""Learning the teacher's whole distribution over each answer token, by a divergence between the two models."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 
 import numpy as np
 import torch
@@ -25,73 +27,113 @@ from retort.inference.multi_device import Loader
 from retort.tokenization.encoder import HELLO, Encoder, TokenSequence
 
 
-def refuse_unfit_teacher(teacher: CachedModel, student: Encoder) -> None:
+@dataclass(frozen=True)
+class LoadedTeacher:
+    model: CachedModel
+    generator: LocalGenerator
+
+    def reads(self, turn: Example, answer: np.ndarray) -> TokenSequence:
+        """Returns its own prompt, with its own template and system prompt, and then the student's tokens."""
+        prompt = self.generator.encoder.prompt_ids(self.model.as_asked(turn))
+        ids = np.concatenate([prompt, answer]).astype(np.int32)
+        return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+
+
+TeacherLoader = Callable[[], AbstractContextManager[LoadedTeacher]]
+
+
+def refuse_unfit_teacher(teacher: CachedModel, student: Encoder, key: str = "teacher.kl_weight") -> None:
     model = teacher.model
     if not isinstance(model, LocalModel):
-        raise InputError("teacher.kl_weight needs the teacher's logits, so a model that runs in this process.")
+        raise InputError(f"{key} needs the teacher's logits, so a model that runs in this process.")
     if model.encoder.tokenizer.get_vocab() != student.tokenizer.get_vocab():
-        raise InputError("teacher.kl_weight needs a teacher with the student's vocabulary. Set it to 0.")
+        raise InputError(f"{key} needs a teacher with the student's vocabulary. Set it to 0.")
     if (end := model.encoder.renderer.end_of_turn) != student.end_of_turn:
         raise InputError(
-            f"teacher.kl_weight: the teacher ends an answer with {end or 'no token'} and the student with "
+            f"{key}: the teacher ends an answer with {end or 'no token'} and the student with "
             f"{student.end_of_turn}, so it would learn not to stop. Give both one template."
         )
     theirs, ours = (encoder.renderer.turn(HELLO).answer.strip() for encoder in (model.encoder, student))
     if theirs != ours:
         raise InputError(
-            f"teacher.kl_weight: the teacher writes an answer as {theirs!r} and the student as {ours!r}, so the "
+            f"{key}: the teacher writes an answer as {theirs!r} and the student as {ours!r}, so the "
             "teacher would score tokens out of place. Give both one template, and set teacher.template_args as "
             "model.template_args."
         )
 
 
-def term_maker(
-    teacher: CachedModel, rows: Sequence[Example], config: Config
-) -> Callable[[], AbstractContextManager["LogitTerm"]]:
+def teacher_loader(teacher: CachedModel, rows: Sequence[Example], config: Config) -> TeacherLoader:
     """Every rank calls the result, and holds the whole teacher for the block."""
     assert isinstance(teacher.model, LocalModel)  # any other was refused
     longest = max(rows, key=lambda row: len(repr(row.messages)))
     probes = teacher.model.probes([teacher.as_asked(row) for row in (rows[0], rows[-1], longest)])
-    return partial(_loaded_term, teacher, partial(teacher.model.load_here, probes, 0, config), config.teacher)
+    return partial(_loaded, teacher, partial(teacher.model.load_here, probes, 0, config))
 
 
 @contextmanager
-def _loaded_term(teacher: CachedModel, load: Loader, config: TeacherConfig) -> Iterator["LogitTerm"]:
-    with load() as loaded:
-        yield LogitTerm(teacher, loaded, config.kl_weight, config.kl_temperature)
+def _loaded(teacher: CachedModel, load: Loader) -> Iterator[LoadedTeacher]:
+    with load() as generator:
+        yield LoadedTeacher(teacher, generator)
 
 
-class LogitTerm:
-    """weight × temperature² × KL(teacher ‖ student), averaged over the Step's trained tokens as the loss is."""
+@contextmanager
+def kl_term(load: TeacherLoader, config: TeacherConfig) -> Iterator["Divergence"]:
+    with load() as teacher:
+        yield Divergence(teacher, "kl", config.kl_weight, config.kl_temperature)
 
-    name, added_per_example = "kl", 0
 
-    def __init__(self, teacher: CachedModel, loaded: LocalGenerator, weight: float, temperature: float) -> None:
-        self.teacher, self.loaded, self.weight, self.temperature = teacher, loaded, weight, temperature
-        self._sequences: list[list[TokenSequence]] = []  # the teacher's, for each of the Step's
-        self._total, self._tokens, self._group = torch.zeros(()), 1.0, SINGLE_PROCESS
+def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Returns each row's divergence, from log-probabilities.
+
+    It is KL(teacher ‖ student) at beta 0, KL(student ‖ teacher) at 1, and the generalized Jensen-Shannon one between.
+    """
+
+    def kl(first: Tensor, second: Tensor) -> Tensor:
+        return functional.kl_div(second, first, reduction="none", log_target=True).sum(-1)
+
+    if beta in (0, 1):
+        return kl(student, teacher) if beta else kl(teacher, student)
+    mixture = torch.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+
+
+class Divergence:
+    """A Term: weight × temperature² × the divergence, averaged over the Step's trained tokens as the loss is."""
+
+    added_per_example = 0
+
+    def __init__(
+        self, teacher: LoadedTeacher, name: str, weight: float = 1, temperature: float = 1, beta: float = 0
+    ) -> None:
+        self.teacher, self.name, self.weight, self.temperature, self.beta = teacher, name, weight, temperature, beta
+        self._sequences: dict[int, list[TokenSequence]] = {}  # the teacher's, for those of the Step's that it follows
+        self.total, self._tokens, self._group = torch.zeros(()), 1.0, SINGLE_PROCESS
 
     def begin(self, step: Step, engine: Engine) -> Step:
-        self._sequences = []
-        for row, encoded in zip(step.rows, step.examples, strict=False):
-            turns = iter(row.turns())
-            self._sequences += [
-                [self._as_teacher_reads(next(turns), ids) for ids in sequence.answers()]
-                for sequence in encoded.sequences
-            ]
-        self._total, self._tokens, self._group = torch.zeros((), device=engine.place), step.weight, engine.group
+        """The teacher has nothing to say of replayed examples or counterfactuals."""
+        self.follow(step, range(len(step.rows)), engine)
         return step
 
+    def follow(self, step: Step, places: range, engine: Engine) -> None:
+        """Begins a Step, of which it covers only the examples in these places."""
+        self._sequences, members = {}, count()
+        for at, (row, encoded) in enumerate(zip(step.rows, step.examples, strict=False)):
+            turns = iter(row.turns())
+            for sequence, member in zip(encoded.sequences, members, strict=False):
+                if at in places:
+                    self._sequences[member] = [self.teacher.reads(next(turns), ids) for ids in sequence.answers()]
+        self.total, self._tokens, self._group = torch.zeros((), device=engine.place), step.weight, engine.group
+
     def for_pack(self, pack: Pack) -> ChunkLoss:
-        engine, temperature = self.loaded.engine, self.temperature
-        # The teacher has nothing to say of replayed examples or counterfactuals.
-        known = [member < len(self._sequences) for member in pack.members]
+        engine, temperature = self.teacher.generator.engine, self.temperature
+        known = [member in self._sequences for member in pack.members]
         if not any(known):
             return lambda chunk: chunk.logits.new_zeros(())
         sequences = [sequence for member in compress(pack.members, known) for sequence in self._sequences[member]]
         states = engine.all_states(sequences)
         counted = np.repeat(known, [sequence.supervised_tokens for sequence in pack.sequences])
-        places, weights = engine.tensor(np.cumsum(counted) - 1), engine.tensor(pack.weights * counted)
+        unscaled = np.concatenate([sequence.weights[sequence.weights != 0] for sequence in pack.sequences])
+        places, weights = engine.tensor(np.cumsum(counted) - 1), engine.tensor(unscaled * counted)
 
         def term(chunk: Chunk) -> Tensor:
             logits, rows = chunk.logits, chunk.rows
@@ -99,21 +141,11 @@ class LogitTerm:
                 taught = engine.logits(states[places[rows]])
             shared = min(logits.shape[1], taught.shape[1])  # models pad their heads to different sizes
             ours, theirs = (functional.log_softmax(each[:, :shared] / temperature, -1) for each in (logits, taught))
-            divergence = (
-                temperature**2
-                * functional.kl_div(ours, theirs, reduction="none", log_target=True).sum(-1)
-                @ weights[rows]
-            )
-            self._total = self._total + divergence.detach()
-            return self.weight * divergence
+            found = temperature**2 * divergence(ours, theirs, self.beta) @ weights[rows]
+            self.total = self.total + found.detach()
+            return self.weight * found
 
         return term
 
     def figures(self) -> dict[str, float]:
-        return {self.name: float(self._group.all_reduce(self._total.clone())) / self._tokens}
-
-    def _as_teacher_reads(self, turn: Example, answer: np.ndarray) -> TokenSequence:
-        """Its own prompt, with its own template and system prompt, and then the student's tokens."""
-        prompt = self.loaded.encoder.prompt_ids(self.teacher.as_asked(turn))
-        ids = np.concatenate([prompt, answer]).astype(np.int32)
-        return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+        return {self.name: float(self._group.all_reduce(self.total.clone())) / self._tokens}

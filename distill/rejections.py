@@ -11,14 +11,17 @@ from retort.io.console import counted
 REMEDIES = {
     "cut_off": "Raise teacher.max_new_tokens, which covers reasoning too, or",
     "too_long": "Raise data.max_length, or",
+    "no_label": "Set teacher.show_labels=true or teacher.choose_label=true, list them all in teacher.labels, or",
     "no_answer": "teacher.request changes what is sent. Or",
 }
 _WITH_REASON = re.compile(r"(no_answer: HTTP \d+): (.*)", re.DOTALL)
 
 
 def is_chosen(reason: str) -> bool:
-    """Filters, votes and drop_refusals lose prompts by design."""
-    return reason in ("no_majority", "refusal") or (reason.startswith("filter: ") and not reason.endswith("(unscored)"))
+    """Filters, votes, principles and drop_refusals lose prompts by design."""
+    return reason in ("no_majority", "refusal", "breach", "other_label") or (
+        reason.startswith("filter: ") and not reason.endswith("(unscored)")
+    )
 
 
 def may_pass(reason: str) -> bool:

@@ -51,7 +51,10 @@ class Kept:
 
 
 class AnswerFilter:
-    def __init__(self, config: Config, student: BaseModel, max_length: int, teachers_system: str) -> None:
+    def __init__(
+        self, config: Config, student: BaseModel, max_length: int, teachers_system: str, labels: Sequence[str] = ()
+    ) -> None:
+        self.labels = labels
         self.config, self.contacts = config.teacher, ContactTally(config.data.privacy)
         self.screener = Screener(config.data, student, max_length, device=config.device)
         # A contact in the teacher's system prompt is there for the student to learn, not to be replaced.
@@ -72,13 +75,10 @@ class AnswerFilter:
         """A test row's reference need only be usable. Dropping poor ones would flatter the teacher."""
         if fault := _fault(answer) or (None if is_reference else self._flaw(answer)):
             return fault
-        context = [
-            message | {"weight": 0} if message["role"] == "assistant" else message for message in question.prompt
-        ]
         screened = Screened("", "", 0)
         try:
             vetted = self.screener.vet(
-                replace(question, messages=[*context, self._message(answer)]), screened, self._scrub
+                replace(question, messages=[*question.prompt, self._message(answer)]).last_turn(), screened, self._scrub
             )
         except (TemplateMismatch, BadRow):
             return "template"
@@ -88,6 +88,8 @@ class AnswerFilter:
         return Completion(question, answer, *vetted[:2])
 
     def _flaw(self, answer: Prediction) -> str | None:
+        if self.labels and answer.text not in self.labels:
+            return "no_label"
         if is_looping(answer.text) or (self.config.reasoning == "keep" and is_looping(answer.reasoning)):
             return "looping"
         return "refusal" if self.config.drop_refusals and answer.refuses else None
@@ -95,10 +97,7 @@ class AnswerFilter:
     def _message(self, answer: Prediction) -> Message:
         keeps_reasoning = self.config.reasoning == "keep" and answer.reasoning
         thought = THINK.opening + answer.reasoning + THINK.closing if keeps_reasoning else ""
-        calls = [
-            {"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in answer.tool_calls
-        ]
-        return {"role": "assistant", "content": thought + answer.text} | ({"tool_calls": calls} if calls else {})
+        return answer.as_message() | {"content": thought + answer.text}
 
 
 def _fault(answer: Prediction) -> str | None:

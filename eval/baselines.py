@@ -1,4 +1,7 @@
-"""Rivals that ignore the prompt. A model that can't beat them has learned only what answers look like."""
+"""Rivals that are never asked: two that ignore the prompt, and a cascade's own student.
+
+A model that can't beat the first two has learned only what answers look like.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from eval.labels import answer_of
 from eval.metrics import Outcome
 from retort.config.schema import Config
 from retort.example import Example
+from retort.inference.cascade import STUDENT, CascadePrediction
 from retort.tokenization.replies import Prediction
 
 COMMONEST, SHUFFLED = BASELINES = "commonest", "shuffled"
@@ -25,6 +29,8 @@ class Baseline:
     run: None = None
 
     def outcomes(self, ours: Sequence[Outcome]) -> list[Outcome]:
+        if self.name == STUDENT:
+            return list(map(_students, ours))
         answers = [_commonest(ours)] * len(ours) if self.name == COMMONEST else _shuffled(ours)
         return [replace(outcome, prediction=answer) for outcome, answer in zip(ours, answers, strict=True)]
 
@@ -36,6 +42,16 @@ class Baseline:
 
     def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> NoReturn:
         raise NotImplementedError("A baseline is never asked.")
+
+
+def _students(outcome: Outcome) -> Outcome:
+    answer, counterfactual = outcome.prediction, outcome.counterfactual
+    return replace(
+        outcome,
+        prediction=answer.students if isinstance(answer, CascadePrediction) else answer,
+        earlier_turns=tuple(map(_students, outcome.earlier_turns)),
+        counterfactual=counterfactual and _students(counterfactual),
+    )
 
 
 def _commonest(outcomes: Sequence[Outcome]) -> Prediction:

@@ -88,6 +88,10 @@ class Planner:
             raise InputError(f"the judge {prompted} has a system_file. A judge's instructions go in the gate's rubric.")
         return [self._model("judges", name) for name in names]
 
+    def model(self, key: str, name: str) -> Model:
+        """Returns the model that a gate's `vs` would mean by this name."""
+        return self._model(key, name)
+
     def _plan(self, named: NamedGate, candidate: Candidate, check: LeakageCheck) -> PlannedGate:
         gate, ours, rows = named.gate, candidate.model, self._rows(named, candidate)
         other = self._other(named)

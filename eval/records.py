@@ -16,6 +16,7 @@ from eval.results import Agreement, GateResult, Results, rows
 from eval.rows import REFERENCES, TEST
 from eval.verdicts import GateScores
 from retort.config.schema import as_plain
+from retort.inference.cascade import CascadePrediction
 from retort.io.console import printable
 from retort.io.files import atomic_write, write_json, write_jsonl, write_text
 from retort.privacy.outgoing import shareable
@@ -117,6 +118,9 @@ def _add(row: dict[str, Any], key: str, outcome: Outcome, score: Score) -> None:
             "stopped": answer.stopped,
             "tokens": answer.tokens,
         }
+    if isinstance(answer, CascadePrediction):
+        row |= {"answered_by": answer.answered_by, "confidence": answer.confidence}
+        row |= {"note": answer.note} if answer.note else {}
     row.setdefault("scores", {})[key] = score.value if score.value is not None and math.isfinite(score.value) else None
     if score.reasons:
         row.setdefault("reasons", {})[key] = list(score.reasons)

@@ -55,8 +55,13 @@ class Rows:
             lambda at: dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)"),
             asked.__getitem__,
         )
-        owners = (as_text(cell(row.meta, self.keep_together)) if self.keep_together else "" for row in self.examples)
-        return dedup.joined(similar, (owner.strip().casefold() for owner in owners))
+        return dedup.joined(similar, self.owners)
+
+    @property
+    def owners(self) -> list[str]:
+        """Each row's value in the keep_together column, which may be blank."""
+        cells = (cell(row.meta, self.keep_together) if self.keep_together else "" for row in self.examples)
+        return [as_text(value).strip().casefold() for value in cells]
 
     def slices(self, columns: Sequence[str]) -> list[str]:
         """Each row's slice. Values that differ only in case are one."""

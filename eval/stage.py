@@ -13,11 +13,12 @@ from eval.plan import PlannedGate
 from eval.predict import ANSWERED, Measurement, measure, token_limit
 from eval.records import ScoredGate, store, with_stand_ins
 from eval.results import Breakdown, GateResult, Results, overall
-from eval.rows import ANSWER, EMPTY, TEST, Rows
+from eval.rows import ANSWER, EMPTY, TEST, TRAINED, Rows
 from eval.score import Task, TaskScores, score_tasks
 from eval.verdicts import GateScores, ModelScores, decide, slices_of
 from retort.config.schema import Config, as_plain
 from retort.errors import InputError
+from retort.example import Example
 from retort.inference.models import LocalModel, Model
 from retort.inference.teacher import TEACHER
 from retort.io.files import digest, read_users_text
@@ -50,6 +51,11 @@ class Evaluation:
         """Fail now on a server that is down, or a key that is wrong, and not after hours of training."""
         for model in [*self.others.values(), *self.judges.values()]:
             model.check()
+
+    def rows(self) -> list[Example]:
+        """Returns every row that a gate reads, apart from the training rows that memorization is probed on."""
+        sources = dict.fromkeys(gate.rows.source or gate.rows for gate in self.all if gate.rows.name != TRAINED)
+        return [example for rows in sources for example in rows.examples]
 
     def fingerprint(self, model: Model) -> str:
         gates = [

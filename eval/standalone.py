@@ -1,33 +1,42 @@
 """python -m eval: the gates on a model that this command didn't train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from data_prep import seen
+from data_prep.prepared import CALIBRATION
 from data_prep.readers.as_is import read_as_is
 from data_prep.readers.records import as_text, cell
 from data_prep.screen import is_filtered
 from data_prep.stage import prepare
+from eval.baselines import Baseline
+from eval.cascade.calibrate import Calibrator, calibration_rows
+from eval.cascade.stored import calibration_of, cascade_lines, stored_cascade
 from eval.defaults import default_gates
-from eval.gates import BASE, named_gates
+from eval.gates import BASE, NamedGate, name_gate, named_gates
 from eval.plan import Candidate, Planner
 from eval.report import terminal
 from eval.report.page import write_report
 from eval.results import rows as count_of
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
-from eval.shown import groups_own_scores
+from eval.shown import LABELS_ALONE, cascade_gates, groups_own_scores, row_quality
 from eval.stage import Evaluation
-from retort.config.schema import Config
+from eval.teacher import stored_teacher
+from retort.config.schema import Config, ModelSource
 from retort.errors import Exit, InputError, RunError
+from retort.inference.cascade import STUDENT
 from retort.inference.models import Model
 from retort.inference.resolve import device_for, resolve_model, untuned
-from retort.inference.teacher import TEACHER, find_teacher
+from retort.inference.teacher import TEACHER
 from retort.io.console import say
 from retort.io.files import read_users_text
 from retort.model.base import BaseModel
 from retort.model.device import explaining_exhaustion
 from retort.runs.folder import RunFolder
+from retort.runs.stored import StoredRun
 from retort.runs.tracking import tracking
 
 
@@ -46,9 +55,18 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     gates = named_gates(config)
     device = device_for(config.eval.model or "", config)
     source = config.eval.models.get(config.eval.model or "", config.eval)
-    model = resolve_model("eval.model", source, config, device, base_name=config.model.name)
+    model: Model = resolve_model("eval.model", source, config, device, base_name=config.model.name)
     test, stored = _test_rows(config, model), model.run
-    known = {BASE: lambda: untuned(model, config, device), TEACHER: lambda: find_teacher(config, device)}
+    known: dict[str, Callable[[], Any]] = {
+        BASE: lambda: untuned(model, config, device),
+        TEACHER: cache(lambda: stored_teacher(config, device, stored)),
+    }
+    if stored and config.teacher.compare_labels_alone:
+        rival = ModelSource(model=str(StoredRun(stored.labels_alone).model))
+        known[LABELS_ALONE] = lambda: replace(resolve_model("vs", rival, config, device), name=LABELS_ALONE)
+    calibration = None if config.cascade.margin else calibration_of(config.eval.model or "")
+    if calibration or config.cascade.margin:
+        known[STUDENT] = lambda: Baseline(STUDENT)
     if not gates and test and all(row.has_answer for row in test.examples):
         gates = default_gates(config, test, stored.examples("train") if stored else None)
         gates = (
@@ -69,7 +87,10 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     )
     shown = groups_own_scores(config, gates, test) if test and all(row.has_answer for row in test.examples) else []
     shown = shown if shown and (BASE in config.eval.models or known[BASE]()) else []
+    if config.cascade.margin and test:
+        shown += [name_gate("cascade", *named, config) for named in cascade_gates(config, gates, test).items()]
     evaluation = Evaluation(config, planner.plan(gates, candidate), planner.plan(shown, candidate))
+    calibrator = _calibrator(config, model, gates, evaluation, known[TEACHER]) if config.cascade.margin else None
     judged = [gate.rows.name if gate.rows is not test else gate.rows.fingerprint for gate in evaluation.gates]
     identity = {"eval.model": model.name, "data.test": test.fingerprint if test else sorted(set(judged))}
     folder = RunFolder.at(config.out, f"{config.name}-eval".removeprefix("run-"), identity)
@@ -88,6 +109,11 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
         folder.forget_verdict()  # what answers at a URL can change, so nothing is reused
         model.check()
         evaluation.check_models()
+        folder.forget_cascade()
+        if calibrator:
+            model, calibration = calibrator.cascade(model, folder)
+        elif calibration:
+            model = stored_cascade(model, calibration, config, device)
         results = evaluation.run(model, folder.eval)
         folder.checksums.record(folder.eval)
         tracker.summarize(terminal.figures(results))
@@ -96,9 +122,25 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
         )
         exit_code = folder.record_verdict(results.verdict)
     terminal.show_gates(results)
+    for line in cascade_lines(folder, results):
+        say("cascade", line)
     terminal.show_verdict(results.verdict, results.note)
     say("report", str(folder.report))
     return exit_code
+
+
+def _calibrator(
+    config: Config, model: Model, gates: Sequence[NamedGate], evaluation: Evaluation, teacher: Callable[[], Any]
+) -> Calibrator:
+    run, others = model.run, evaluation.rows()
+    if config.cascade.share and not (run and (run.data / f"{CALIBRATION}.jsonl").exists()):
+        raise InputError("cascade.data: this model has no rows split off for calibration. Name a file of prompts.")
+    split_off = list(run.prepared_rows(CALIBRATION)) if run and config.cascade.share else []
+    others += [*run.examples("train"), *run.examples("validation")] if run else []
+    rows = calibration_rows(config, split_off, others)
+    quality = row_quality(config, gates, evaluation.gates[0].rows.examples)
+    (calibrator := Calibrator(config, rows, config.cascade.fallback or teacher(), quality)).check()
+    return calibrator
 
 
 def _test_rows(config: Config, model: Model) -> Rows | None:
@@ -110,7 +152,7 @@ def _test_rows(config: Config, model: Model) -> Rows | None:
     key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
     if not names and (run := model.run):
         columns = run.data_report().get("answer_columns", ())
-        lost = lost_prompts(run.prepared_test_rows(), run.teachers_rejections())
+        lost = lost_prompts(run.prepared_rows(TEST), run.teachers_rejections())
         return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher(), lost)
     if not names:
         return None

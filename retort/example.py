@@ -32,6 +32,20 @@ class Example:
     def has_answer(self) -> bool:
         return says_something(self.answer)
 
+    @property
+    def request(self) -> str:
+        """The text of the user's last turn."""
+        return str(next((each["content"] for each in reversed(self.prompt) if each["role"] == "user"), ""))
+
+    @property
+    def is_single_turn(self) -> bool:
+        return [message["role"] for message in self.prompt if message["role"] != "system"] == ["user"]
+
+    def last_turn(self) -> "Example":
+        """Returns the row with only its last answer trained."""
+        context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in self.prompt]
+        return replace(self, messages=[*context, self.answer])
+
     def answered(self, content: str) -> "Example":
         return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}])
 

@@ -1,42 +1,74 @@
-"""Tune a teacher on a third of the messages, let it label the rest, and distil it into a smaller student.
+"""Distil an embedding classifier that has ten labels a class, and cascade to it from a student of those labels alone.
 
 python scripts/distill_banking77.py BANKING77_FOLDER OUT_FOLDER
 """
 
-from experiment import fifteen_intents, folders, gates_of, percent, show_table
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
 
+from experiment import SMALL_MODEL, folders, gates_of, percent, read_csv, show_table
+
+import retort
+from data_prep import dedup
+from eval.results import GateResult
+from retort.example import Example
 from retort.io.files import write_jsonl
 
-TEACHER, STUDENT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LABELS_A_CLASS, CALIBRATION_PROMPTS, UPDATES = 10, 2000, 1200
+ACCURATE = "eval.gates.accurate={metric:exact_match,min:0.7}"
+
+
+def write_files(source: Path, out: Path) -> None:
+    """No labelled message is a near-duplicate of a test message, so that both students and the teacher get them all."""
+    messages, test = read_csv(source / "train.csv"), read_csv(source / "test.csv")
+    random.Random(0).shuffle(messages)
+    like_test = dedup.among(*([_example(row["text"]) for row in rows] for rows in (messages, test)))
+    labelled, bare, counts = [], [], Counter[str]()
+    for at, row in enumerate(messages):
+        if at not in like_test and counts[row["category"]] < LABELS_A_CLASS:
+            labelled.append(row)
+            counts[row["category"]] += 1
+        else:
+            bare.append({"text": row["text"]})
+    files = {"labelled": labelled, "bare": bare, "calibration": bare[:CALIBRATION_PROMPTS], "test": test}
+    for name, rows in files.items():
+        write_jsonl(out / f"{name}.jsonl", rows)
+    shutil.copyfile(Path(__file__).with_name("banking77_teacher.py"), out / "teacher.py")
+
+
+def tuned(out: Path, name: str, settings: list[str]) -> dict[str, GateResult]:
+    """There are no labels to spare for validation, so the last step is kept."""
+    job = [SMALL_MODEL, f"data.test={out}/test.jsonl", "data.validation=0", "train.learning_rate=1e-3", ACCURATE]
+    return gates_of(out / name, [*job, f"train.max_steps={UPDATES}", *settings])
+
+
+def labels_alone(out: Path) -> dict[str, GateResult]:
+    return tuned(out, "labels_alone", [f"data.path={out}/labelled.jsonl"])
+
+
+def distilled(out: Path, function: str) -> dict[str, GateResult]:
+    rows = f"data.path=[{out}/labelled.jsonl,{out}/bare.jsonl]"
+    return tuned(out, function, [rows, f"teacher.model={out}/teacher.py:{function}", "teacher.keep_answers=true"])
+
+
+def cascade(out: Path) -> retort.Run:
+    settings = {"cascade.margin": 0.02, "cascade.data": out / "calibration.jsonl", "out": out / "cascade"}
+    return retort.evaluate(out / "labels_alone", settings | {"teacher.model": f"{out}/teacher.py:classify"})
+
+
+def _example(text: str) -> Example:
+    return Example("", [{"role": "user", "content": text}]).awaiting_answer()
 
 
 def main() -> None:
     source, out = folders(__doc__)
-    (messages, test), labelled = fifteen_intents(source), out / "labelled.jsonl"
-    third = len(messages) // 3
-    write_jsonl(labelled, messages[:third])
-    write_jsonl(out / "unlabelled.jsonl", ({"text": row["text"]} for row in messages[third:]))
-    write_jsonl(out / "test.jsonl", test)
-    shared = [
-        f"data.test={out}/test.jsonl",
-        "train.learning_rate=1e-3",
-        "eval.gates.accurate={metric:exact_match,min:0.8}",
-    ]
-    runs = {
-        "teacher": [f"model.name={TEACHER}", f"data.path={labelled}", "train.epochs=3"],
-        # About as many updates as the distilled student gets.
-        "third_alone": [f"model.name={STUDENT}", f"data.path={labelled}", "train.epochs=6"],
-        "distilled": [
-            f"model.name={STUDENT}",
-            f"data.path=[{labelled},{out}/unlabelled.jsonl]",
-            f"teacher.model={out}/teacher",
-            "teacher.keep_answers=true",
-            "eval.gates.kept_up={metric:exact_match,vs:teacher,margin:0.03}",
-            f"eval.gates.worth_it={{metric:exact_match,vs:{out}/third_alone}}",
-        ],
-    }
-    results = {name: gates_of(out / name, [*shared, *settings]) for name, settings in runs.items()}
-    show_table(["Model", "Exact match"], [[name, percent(gates["accurate"])] for name, gates in results.items()])
+    write_files(source, out)
+    results = {"labels_alone": labels_alone(out), "classify": distilled(out, "classify")}
+    cascade(out)
+    print(retort.compare(*(out / name for name in results)))
+    show_table(["Student", "Exact match"], [[name, percent(gates["accurate"])] for name, gates in results.items()])
 
 
 if __name__ == "__main__":

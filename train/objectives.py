@@ -20,6 +20,10 @@ TermMaker = Callable[[], AbstractContextManager[Term]]
 class Objective(Protocol):
     """It is pickled and sent to every rank, and each of them calls these methods with the same arguments."""
 
+    @property
+    def new_tokens(self) -> int:
+        """The most tokens that `prepare` samples for an example."""
+
     def loaded(self) -> AbstractContextManager["Objective"]:
         """Yields the objective with any models that it needs on this rank's device."""
 
@@ -50,6 +54,7 @@ class CrossEntropy:
 
     makers: Sequence[TermMaker] = ()
     terms: Sequence[Term] = ()
+    new_tokens: int = 0
 
     @contextmanager
     def loaded(self) -> Iterator["CrossEntropy"]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 from data_prep import seen
 from data_prep.prepared import Prepared
@@ -10,18 +12,22 @@ from data_prep.preview import show_examples
 from data_prep.stage import prepare
 from distill import losses
 from distill.comparison import Comparison
+from distill.on_policy import OnPolicy
 from distill.stage import Distillation
+from eval.baselines import Baseline
+from eval.cascade.calibrate import Calibrator, calibration_rows
 from eval.defaults import default_gates, sanity_check
 from eval.gates import BASE, NamedGate, named_gates
 from eval.plan import Candidate, Planner
 from eval.results import Results
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
-from eval.shown import shown_gates
+from eval.shown import LABELS_ALONE, row_quality, shown_gates
 from eval.stage import Evaluation
 from retort.config.schema import Config
 from retort.distributed import process_group
 from retort.errors import Exit, InputError
 from retort.example import Example
+from retort.inference.cascade import STUDENT, Cascade
 from retort.inference.models import LocalModel, Model
 from retort.inference.teacher import TEACHER
 from retort.io.console import console, say
@@ -36,14 +42,15 @@ from retort.runs.tracking import Tracker, tracking
 from train.checkpoints import Checkpoints
 from train.export import stage as export
 from train.fair import Fair
+from train.labels_alone import labels_alone_model, tune_on_labels_alone
 from train.memory.forecast import Forecast, planned_device, show_plan
 from train.memory.workload import Workload
 from train.methods import count_parameters
 from train.objectives import CrossEntropy, Objective
 from train.parallel import refuse_idle_sharding
 from train.replay import planned_replay, stored_replay
-from train.sampler import Mix, Steps
-from train.stage import save_model, tune
+from train.sampler import Steps
+from train.stage import save_model, steps_of, tune
 from train.summary import RunResult
 
 LARGEST_ON_CPU = 1_000_000_000
@@ -59,6 +66,7 @@ class TrainingInputs:
     steps: Steps
     evaluation: Evaluation
     trained_on: Callable[[], Iterable[Example]]
+    calibrator: Calibrator | None
 
 
 @dataclass(frozen=True)
@@ -71,26 +79,36 @@ class Job:
     distillation: Distillation | None
     gates: Sequence[NamedGate]
     planner: Planner
+    data: Prepared  # before any teacher has answered
+    inputs_digest: str | None  # from before they were read
 
     @staticmethod
     def of(config: Config) -> "Job":
+        """Finds the models and prepares the data. Nothing is written."""
         gates = named_gates(config)
         export.check_tools(config)
         base = BaseModel.to_train(config.model)
         parameters = count_parameters(base, config.method)
         device = Device.choose() if config.dry_run else _device(config, parameters[1])
         distillation = Distillation.of(config, base, device)
-        if distillation and config.teacher.kl_weight:
-            losses.refuse_unfit_teacher(distillation.teacher, base.encoder)
+        if distillation and (config.teacher.kl_weight or config.teacher.on_policy):
+            key = "teacher.on_policy" if config.teacher.on_policy else "teacher.kl_weight"
+            losses.refuse_unfit_teacher(distillation.teacher, base.encoder, key)
         folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
+        digest, data = None if config.dry_run else inputs_of(config), prepare(config, base, folder)
         untuned = LocalModel(BASE, base, device, nf4=config.method.name == "qlora")
         model = replace(untuned, name="the model", tuned=folder.model, run=folder)
-        known: dict[str, Model] = {BASE: untuned, **({TEACHER: distillation.teacher} if distillation else {})}
-        return Job(config, folder, model, untuned, parameters, distillation, gates, Planner(config, device, known.get))
+        known: dict[str, Model] = {BASE: untuned, **({STUDENT: Baseline(STUDENT)} if config.cascade.margin else {})}
+        if distillation:
+            distillation = distillation.briefed_on(data)
+            known[TEACHER] = distillation.teacher
+        if config.teacher.compare_labels_alone:
+            known[LABELS_ALONE] = labels_alone_model(untuned, data, folder)
+        planner = Planner(config, device, known.get)
+        return Job(config, folder, model, untuned, parameters, distillation, gates, planner, data, digest)
 
     def run(self) -> Exit:
-        config, folder, device = self.config, self.folder, self.model.device
-        inputs = None if config.dry_run else inputs_of(config)
+        config, folder, device, inputs = self.config, self.folder, self.model.device, self.inputs_digest
         planned = self.plan()
         if config.dry_run:
             base, longest = self.model.base, planned.fair.data.train.longest
@@ -123,22 +141,21 @@ class Job:
 
     def plan(self) -> TrainingInputs:
         """All that can be refused is refused here, before anything is written, asked or trained."""
-        config = self.config
-        data = prepare(config, self.base.base, self.folder)
+        config, data = self.config, self.data
         replay = planned_replay(config, self.base, data, self.folder)
-        inputs = self._inputs(data, replay, data, awaits_answers=self._asks_models)
+        inputs = self._inputs(data, replay, awaits_answers=self._asks_models)
         for note in inputs.fair.notes:
             say("fairness", note)
         show_plan(config, inputs.steps, *self.parameters)
         if self.distillation and not self.folder.is_sound(self.folder.teacher):
-            self.distillation.show_plan(data)
+            self.distillation.show_plan(data, inputs.calibrator.rows if inputs.calibrator else ())
         return inputs
 
     def answered(self, planned: TrainingInputs) -> TrainingInputs:
         self.folder.store(self.folder.data, planned.data.write)
         data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
         replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
-        return self._inputs(data, replay, planned.data) if self._asks_models else planned
+        return self._inputs(data, replay) if self._asks_models else planned
 
     def finish(self, inputs: TrainingInputs, tracker: Tracker) -> RunResult:
         config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters
@@ -151,16 +168,21 @@ class Job:
             Checkpoints(folder.checkpoints).drop_optimizer_states()
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
+        if config.teacher.compare_labels_alone:
+            tune_on_labels_alone(config, self.base, self.data, inputs.replay, folder)
+        cascade = inputs.calibrator.cascade(self.model, folder)[0] if inputs.calibrator else None
+        if not cascade:
+            folder.forget_cascade()
         export.drop_damaged(folder, config.export.formats)
         lost_verdict = is_complete(folder.eval) and not folder.is_sound(folder.eval)
-        results = self._gate(inputs.evaluation)
+        results = self._gate(inputs.evaluation, cascade or self.model)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
         result = RunResult(config, self.model, folder, results, data.train.examples, comparison)
         result.write()  # an export that breaks still leaves the report
         if result.verdict != "pass":
             # A verdict that was damaged may have been by other gates, so its exports are set aside, not deleted.
             export.withdraw(folder, keep=tuple(export.PLACES) if lost_verdict else ())
-        elif exports := export.Exporter(config, self.model, data, inputs.evaluation, folder).run():
+        elif exports := export.Exporter(config, self.model, data, inputs.evaluation, folder, cascade).run():
             result = replace(result, exports=exports)
             result.write()
         _track_result(tracker, result, data)
@@ -170,15 +192,9 @@ class Job:
     def _asks_models(self) -> bool:
         return bool(self.distillation) or self.config.replay.own_answers
 
-    def _inputs(
-        self, data: Prepared, replay: Prepared | None, prepared: Prepared, awaits_answers: bool = False
-    ) -> TrainingInputs:
-        """`data` is `prepared` with the teacher's answers, once there are any."""
-        config, fair = self.config, Fair.of(self.config, self.base.base, data)
-        mix = Mix(groups=fair.groups, balance=config.fairness.balance)
-        mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
-        steps = Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
-
+    def _inputs(self, data: Prepared, replay: Prepared | None, awaits_answers: bool = False) -> TrainingInputs:
+        """`data` has the teacher's answers, once there are any."""
+        config, prepared, fair = self.config, self.data, Fair.of(self.config, self.base.base, data)
         by_teacher = data.report.get("test_answers") == "teacher"
         reasons = {rejection.id: rejection.reason for rejection in data.rejected} if data is not prepared else {}
         columns, lost = prepared.report.get("answer_columns", ()), lost_prompts(prepared.test.examples, reasons)
@@ -202,22 +218,35 @@ class Job:
             sanity_check(config) if is_sanity_check else default_gates(config, test, data.train.examples)
         )
         gates, shown = (self.planner.plan(some, candidate) for some in (named, shown_gates(config, named, test)))
-        return TrainingInputs(data, replay, fair, steps, Evaluation(config, gates, shown, is_sanity_check), trained_on)
+        evaluation, calibrator = Evaluation(config, gates, shown, is_sanity_check), None
+        if config.cascade.margin:
+            others = chain(prepared.train.examples, prepared.validation.examples, evaluation.rows())
+            teacher: Any = config.cascade.fallback or (self.distillation and self.distillation.teacher)
+            rows = calibration_rows(config, prepared.calibration, others, is_quiet=data is not prepared)
+            calibrator = Calibrator(config, rows, teacher, row_quality(config, named, test.examples))
+            calibrator.check(awaits_answers and not all(row.has_answer for row in test.examples))
+        return TrainingInputs(data, replay, fair, steps_of(config, fair, replay), evaluation, trained_on, calibrator)
 
     def _objective(self, inputs: TrainingInputs) -> Objective:
-        teacher = self.distillation.teacher if self.distillation and self.config.teacher.kl_weight else None
-        makers = [losses.term_maker(teacher, inputs.fair.data.train.examples, self.config)] if teacher else []
-        return CrossEntropy(makers, inputs.fair.terms)
+        wanted, data = self.config.teacher, inputs.fair.data
+        if not self.distillation or not (wanted.kl_weight or wanted.on_policy):
+            return CrossEntropy(terms=inputs.fair.terms)
+        load = losses.teacher_loader(self.distillation.teacher, data.train.examples, self.config)
+        if not wanted.has_own_objective:
+            return CrossEntropy([partial(losses.kl_term, load, wanted)], inputs.fair.terms)
+        rows, vocabulary = {row.id: row for row in data.validation.examples}, len(self.model.encoder.tokenizer)
+        return OnPolicy(load, wanted, self.data.report["max_length"], vocabulary, rows)
 
-    def _gate(self, evaluation: Evaluation) -> Results:
-        folder, fingerprint = self.folder, evaluation.fingerprint(self.model)
+    def _gate(self, evaluation: Evaluation, model: LocalModel | Cascade) -> Results:
+        folder, fingerprint = self.folder, evaluation.fingerprint(model)
         stored = Results.stored(folder.eval)
         if is_complete(folder.eval) and (damage := folder.checksums.damage(folder.eval)):
             folder.set_aside(damage)
         elif stored and stored.fingerprint == fingerprint and stored.is_complete:
             return stored
         folder.forget_verdict()
-        results = evaluation.run(replace(self.model, name=str(folder.model)), folder.eval, fingerprint=fingerprint)
+        name = folder.cascade if isinstance(model, Cascade) else folder.model
+        results = evaluation.run(replace(model, name=str(name)), folder.eval, fingerprint=fingerprint)
         folder.checksums.record(folder.eval)
         return results
 

@@ -8,14 +8,18 @@ from typing import Any
 
 from data_prep.readers.as_is import example_of
 from data_prep.readers.records import BadRow, SetAside
+from eval.cascade.record import Calibration
+from eval.cascade.stored import calibration_of, stored_cascade
 from eval.predict import token_limit
 from retort.config.compose import compose_for_run
 from retort.config.schema import Config, ModelSource
 from retort.errors import InputError
 from retort.example import Example, usual_system_prompt, usual_tools
+from retort.inference.cascade import CascadePrediction
 from retort.inference.local import Generator, answer_each
 from retort.inference.models import Model
 from retort.inference.resolve import device_for, resolve_model
+from retort.io.console import say
 from retort.io.files import digest, read_users_text
 from retort.model.device import explaining_exhaustion
 from retort.runs.stored import StoredRun
@@ -34,6 +38,7 @@ class Predictor:
     system: str  # for a prompt that has none
     tools: list[dict[str, Any]] | None
     limit: int  # on an answer's tokens
+    calibration: Calibration | None = None  # where the model is a cascade
     generator: Generator | None = None
 
     @staticmethod
@@ -41,13 +46,15 @@ class Predictor:
         """Loads no weights. `name` is a run's folder, or its model or export."""
         run = StoredRun.named(name)
         device = device_for(name, config)
-        model = resolve_model("run", ModelSource(model=name), config, device, base_name=config.model.name)
+        model: Model = resolve_model("run", ModelSource(model=name), config, device, base_name=config.model.name)
         trained, file = list(islice(run.examples("train"), ROWS_READ)), config.data.system_file
         system = read_users_text("data.system_file", file).strip() if file else usual_system_prompt(trained)
         limit = config.eval.max_new_tokens or token_limit(
             model.encoder, [*trained, *islice(run.examples("test"), ROWS_READ)], tight=False, tuned=True
         )
-        return Predictor(config, model, trained, system, usual_tools(trained), limit)
+        if calibration := calibration_of(name):
+            model = stored_cascade(model, calibration, config, device)
+        return Predictor(config, model, trained, system, usual_tools(trained), limit, calibration)
 
     @staticmethod
     @contextmanager
@@ -97,7 +104,13 @@ class Predictor:
             raise InputError(f"predict: none of the prompts can be asked. Of the first: {examples[0]}.")
         starts = range(0, len(examples), LOOK_AHEAD)
         answers = (answer for start in starts for answer in self.predict(examples[start : start + LOOK_AHEAD]))
-        return [replace(answer, id=str(at)) for at, answer in enumerate(answers)]
+        found = [replace(answer, id=str(at)) for at, answer in enumerate(answers)]
+        self.warn_of_drift(answer.confidence for answer in found if isinstance(answer, CascadePrediction))
+        return found
+
+    def warn_of_drift(self, confidences: Iterable[float | None]) -> None:
+        if self.calibration and (warning := self.calibration.drift(confidences)):
+            say("drift", warning, "yellow")
 
     def _given(self, place: str, prompt: Any) -> Example | str:
         if isinstance(prompt, dict):

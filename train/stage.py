@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -25,10 +26,11 @@ from retort.runs.history import History
 from retort.runs.tracking import Tracker
 from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
+from train.fair import Fair
 from train.memory.workload import Workload
 from train.monitor import Recorder, Validation
 from train.objectives import Objective
-from train.sampler import Steps
+from train.sampler import Mix, Steps
 from train.tokens import added_tokens_in
 from train.tuning import Tuning
 
@@ -36,6 +38,12 @@ VALIDATIONS_PER_RUN = 10
 # Validating a row costs under half of training on one, so this keeps validation to about a tenth of the run.
 TRAINED_PER_VALIDATED_ROW = 4
 UNREADABLE = "The newest checkpoint didn't read back as it was written. Check the disk, and run again."
+
+
+def steps_of(config: Config, fair: Fair, replay: Prepared | None) -> Steps:
+    mix = Mix(groups=fair.groups, balance=config.fairness.balance)
+    mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
+    return Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
 
 
 def tune(

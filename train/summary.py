@@ -10,6 +10,7 @@ import yaml
 from rich.syntax import Syntax
 
 from distill.comparison import Comparison
+from eval.cascade.stored import cascade_lines
 from eval.report import terminal
 from eval.report.page import write_report
 from eval.report.terminal import markdown
@@ -61,6 +62,8 @@ class RunResult:
             say("export", f"{export.format}, {export.precision}: {export.summary}")
             if export.results:
                 terminal.show_gates(export.results)
+        for line in cascade_lines(self.folder, self.results):
+            say("cascade", line)
         terminal.show_verdict(self.verdict, self.results.note)
         if self.verdict != self.results.verdict:
             say(
@@ -129,6 +132,9 @@ class RunResult:
             f"## Verdict: {self.results.verdict}",
             terminal.markdown_table(self.results),
         ]
+        if lines := cascade_lines(self.folder, self.results):
+            note = "The verdict is the cascade's, not this model's alone. cascade.json has the threshold."
+            sections += ["## Cascade", " ".join([note, *lines])]
         if self._compared:
             sections += [
                 "## Beside its teacher",

@@ -73,6 +73,7 @@ class Tuning:
 
     def _engine(self, untrained: UntrainedTokens) -> Engine:
         config, device, ranks = self.config, self.device, process_group.current()
+        say("loading", config.model.name)
         load = partial(load_for_training, self.base, config.method, device, config.seed, self.resumed)
         model = ranks.everywhere(lambda: load(config.train.shard, untrained))
         if names := self.base.encoder.tokenizer.convert_ids_to_tokens(untrained.ids):
@@ -84,7 +85,13 @@ class Tuning:
         if self.workload.compiled:
             say("speed", "Compiling the decoder layers, which takes about a minute the first time")
         return training_engine(
-            model, device, fast=config.train.fast_path, compiled=self.workload.compiled, group=ranks, entry=entry
+            model,
+            device,
+            fast=config.train.fast_path,
+            compiled=self.workload.compiled,
+            samples=bool(self.objective.new_tokens),
+            group=ranks,
+            entry=entry,
         )
 
     def _autotuner(self, engine: Engine) -> MemoryAutotuner:
@@ -94,7 +101,9 @@ class Tuning:
         trained = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
         meta_model, ranks = self.base.meta_model(), engine.group.size
         footprint = Footprint.of(meta_model, method, trained, self.device, ranks, config.shard, self.workload.compiled)
-        autotuner = MemoryAutotuner(engine, footprint, self.workload.lengths, config, self.workload.probes)
+        autotuner = MemoryAutotuner(
+            engine, footprint, self.workload.lengths, config, self.workload.probes, self.objective.new_tokens
+        )
         if isinstance(autotuner.engine, FastEngine):
             compiled = ", compiled" * (Speedup.COMPILED_LAYERS in autotuner.engine.speedups)
             say("speed", f"Fast path{compiled}, matching the reference path's outputs and gradients")

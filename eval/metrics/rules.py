@@ -62,7 +62,7 @@ def _gate_rules(gate: Gate, _: Config) -> list[Rule]:
             given = yaml.load(read_users_text("rules", entry), yaml.BaseLoader) if isinstance(entry, str) else entry
             if not isinstance(entry, str) and not all(isinstance(phrase, str) for phrase in _phrases(entry)):
                 raise Unfit("has a phrase that YAML read as a number or a boolean; put it in quotes")
-            found += _rules(given)
+            found += parse_rules(given)
         except yaml.YAMLError as error:
             raise InputError(f"{entry} is not valid YAML: {' '.join(str(error).split())}") from error
         except Unfit as problem:
@@ -90,10 +90,10 @@ def _row_rules(meta: dict[str, Any]) -> list[Rule]:
         more = parse_json(more) if isinstance(more, str) else more
     except BadRow as problem:
         raise Unfit("has a column rules that is not valid JSON") from problem
-    return (_rules(own) if own.keys() - {"when_says"} else []) + (_rules(more) if more else [])
+    return (parse_rules(own) if own.keys() - {"when_says"} else []) + (parse_rules(more) if more else [])
 
 
-def _rules(given: Any) -> list[Rule]:
+def parse_rules(given: Any) -> list[Rule]:
     entries = given if isinstance(given, list) else [given]
     if not entries or not all(isinstance(entry, dict) for entry in entries):
         raise Unfit("must list rules such as {must_include: refund}")

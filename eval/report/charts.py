@@ -74,6 +74,21 @@ class LossChart:
         ]
 
 
+@dataclass(frozen=True)
+class ShareChart:
+    """Half as wide as the others, with a share on each axis."""
+
+    y: Axis
+    width: int = WIDTH // 2 - 60
+
+    @staticmethod
+    def around(values: Sequence[float]) -> "ShareChart":
+        return ShareChart(Axis(max(0, min(values) - 0.02), min(1, max(values) + 0.02)))
+
+    def place(self, x: float, y: float) -> tuple[float, float]:
+        return round(self.width * x, 1), round(HEIGHT * (1 - self.y.share(y)), 1)
+
+
 def _training_curve(run: History) -> list[tuple[float, float]]:
     steps = np.array([(row["step"], row["loss"]) for row in run.rows if row["loss"] is not None])
     return [tuple(part.mean(0)) for part in np.array_split(steps, min(CURVE_POINTS, len(steps)))]

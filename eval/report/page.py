@@ -8,6 +8,8 @@ from typing import Any
 
 import jinja2
 
+from eval.cascade.record import Calibration
+from eval.cascade.stored import cascade_lines
 from eval.records import side_of
 from eval.report import charts
 from eval.report.terminal import HEADINGS, STYLES, forgetting, gate_cells
@@ -63,8 +65,10 @@ def write_report(
         charts=charts,
         loss=charts.LossChart.of(history) if history else None,
         data=shareable(read_json(data), scrubber) if data.exists() else None,
-        teacher=read_json(teacher) if comparison else None,
+        teacher=shareable(read_json(teacher), scrubber) if comparison else None,
         comparison=comparison,
+        cascade=Calibration.stored(folder.cascade),
+        cascade_lines=cascade_lines(folder, results),
         worst=worst,
         privacy=scope(config.data.privacy),
         version=__version__,

@@ -25,6 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from retort.config.schema import Config, Gate, MethodConfig, ModelSource, is_url
 from retort.errors import InputError, first_line, suggest
 from retort.io import bundled
+from retort.io.users_code import names_a_function
 from retort.runs.stored import CONFIG, StoredRun, escaped
 
 Settings = Mapping[str, Any] | None
@@ -48,15 +49,29 @@ def compose(arguments: Sequence[str], settings: Settings = None, *, training_job
     config = _composed(recipe, [(key, value) for key, value in pairs if key != "recipe"], settings)
     if training_job:
         _refuse_incomplete_job(config)
+    _refuse_unfit_cascade(config)
     pairs += [(key, str(value)) for key, value in settings.items()]
-    return _untrusting(config, run, pairs) if run and not config.eval.trust_run else config
+    asks_teacher = bool(config.cascade.margin or (run and run.is_cascade(model)))
+    return _untrusting(config, run, pairs, asks_teacher) if run and not config.eval.trust_run else config
 
 
 def compose_for_run(name: str, arguments: Sequence[str], settings: Settings = None) -> Config:
-    """Returns the config for asking a run's model. The run lends only how its rows are read, and its token limit."""
-    lent = StoredRun.named(name).recipe_for_gates()
+    """Returns the config for asking a run's model.
+
+    The run lends only how its rows are read, its token limit, and to a cascade its teacher.
+    """
+    run, pairs, settings = StoredRun.named(name), [_split(each) for each in arguments], _plain(settings or {})
+    lent, is_cascade = run.recipe_for_gates(), run.is_cascade(name)
     recipe = {"data": lent["data"], "eval": {"max_new_tokens": lent["eval"].get("max_new_tokens")}}
-    return _composed(escaped(recipe), [_split(argument) for argument in arguments], _plain(settings or {}))
+    if is_cascade:  # these gates may have shown that answers aren't labels; they are never run
+        gates = {
+            name: gate for name, gate in lent["eval"]["gates"].items() if gate and gate["metric"] == "final_answer"
+        }
+        recipe |= {"teacher": lent["teacher"] | {"budget": None}, "cache_dir": lent["cache_dir"]}
+        recipe["eval"]["gates"] = {name: {"metric": "final_answer", "min": 0} for name in gates}
+    config = _composed(escaped(recipe), pairs, settings)
+    pairs += [(key, str(value)) for key, value in settings.items()]
+    return config if config.eval.trust_run else _untrusting(config, run, pairs, is_cascade)
 
 
 def _composed(recipe: dict[Any, Any] | None, pairs: Sequence[tuple[str, str]], settings: dict[str, Any]) -> Config:
@@ -256,6 +271,10 @@ def _refuse_incomplete_job(config: Config) -> None:
         raise InputError(
             "data.group is not set. fairness=group and fairness.balance need the column that names groups."
         )
+    if config.teacher.has_own_objective and config.fairness.name != "none":
+        raise InputError("A fairness term goes with neither teacher.on_policy nor teacher.cross_entropy=false.")
+    if config.cascade.share + sum(config.data.shares.values()) >= 1:
+        raise InputError("cascade.data, data.validation and data.test leave no rows to train on.")
     if config.eval.model or config.eval.url or config.eval.system_file:
         raise InputError(
             "eval.model, eval.url and eval.system_file are for python -m eval. "
@@ -263,7 +282,18 @@ def _refuse_incomplete_job(config: Config) -> None:
         )
 
 
-def _untrusting(config: Config, run: StoredRun, pairs: Sequence[tuple[str, str]]) -> Config:
+def _refuse_unfit_cascade(config: Config) -> None:
+    if not config.cascade.margin or config.cascade.fallback:
+        return
+    if not config.teacher.is_set:
+        raise InputError(
+            "cascade.margin needs someone to ask. Set teacher.model, or a fixed answer in cascade.fallback."
+        )
+    if config.teacher.batch:
+        raise InputError("cascade.margin needs a teacher that answers at once, so not teacher.batch.")
+
+
+def _untrusting(config: Config, run: StoredRun, pairs: Sequence[tuple[str, str]], asks_teacher: bool) -> Config:
     """A run may come from anyone. Only the command may name code to run, or a key or file to send to its server."""
 
     def is_from_run(key: str, value: str | None) -> bool:
@@ -275,11 +305,17 @@ def _untrusting(config: Config, run: StoredRun, pairs: Sequence[tuple[str, str]]
     risky = {f"{key}.metric": (gate.metric, "runs the code") for key, gate in gates.items() if ":" in gate.metric}
     asked = {"base", *(name for gate in gates.values() for name in (gate.vs, *(gate.judges or config.eval.judges)))}
     sources = {f"eval.models.{name}": source for name, source in config.eval.models.items() if name in asked}
-    sources |= {"teacher": config.teacher} if "teacher" in asked else {}
+    sources |= {"teacher": config.teacher} if "teacher" in asked or asks_teacher else {}
+    named = {f"{key}.model": source.model for key, source in sources.items()}
+    named |= {f"{key}.vs": gate.vs for key, gate in gates.items()}
+    for key, judges in {"eval": config.eval.judges, **{key: gate.judges for key, gate in gates.items()}}.items():
+        named[f"{key}.judges"] = next(filter(names_a_function, judges), None)
+    risky |= {key: (str(name), "runs the code") for key, name in named.items() if names_a_function(name)}
     risky |= {f"{key}.key_env": (each.key_env or "", "sends a server the variable") for key, each in sources.items()}
     names = [*asked, *(each.url or each.model for each in sources.values())]
     if any(is_url(name or "") and not any(str(name) in text for _, text in pairs) for name in names):
         files = {f"{key}.system_file": source.system_file for key, source in sources.items()}
+        files["teacher.labels"] = config.teacher.labels_file if "teacher" in sources else None
         for key, gate in gates.items():
             rubric = gate.rubric if (gate.rubric or "").strip().lower().endswith((".txt", ".md")) else None
             files |= {f"{key}.data": gate.data, f"{key}.labels": gate.labels, f"{key}.rubric": rubric}

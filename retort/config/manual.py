@@ -25,7 +25,10 @@ SHARED = [
 ]
 TITLES = {
     "": "The run",
-    **{name: name.capitalize() for name in ("model", "method", "data", "fairness", "replay", "teacher", "export")},
+    **{
+        name: name.capitalize()
+        for name in ("model", "method", "data", "fairness", "replay", "teacher", "cascade", "export")
+    },
     **{"train": "Training", "eval": "Evaluation", "wandb": "Weights & Biases"},
 }
 KEY_WIDTH = 30

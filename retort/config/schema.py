@@ -42,6 +42,12 @@ def _cell_texts(value: Any) -> list[str]:
     return [text for some in texts for text in some]
 
 
+def _label_texts(value: Any) -> Any:
+    if any(isinstance(item, bool | float) for item in _listed(value)):
+        raise ValueError("put labels such as yes, no and 1.5 in quotes, or YAML reads them as other values")
+    return _listed(value)
+
+
 def _template_variables(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in arguments:
         if not name.isidentifier() or name in ("messages", "tools", "add_generation_prompt"):
@@ -62,6 +68,7 @@ def _text_encoding(name: str) -> str:
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
+CellLabels = Annotated[tuple[str, ...], BeforeValidator(_label_texts)]
 ShareOrFile = Annotated[float | str, Field(union_mode="left_to_right")]
 TemplateArguments = Annotated[dict[str, Any], AfterValidator(_template_variables)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -239,10 +246,10 @@ class ModelSource:
     """A model to ask: on disk or on the hub, or behind an OpenAI-compatible server."""
 
     model: str | None = None
-    """A run's folder, an adapter, a model folder, a hub id, a `.gguf` file, a server's URL, or the name that `url`
-    knows."""
+    """A run's folder, an adapter, a model folder, a hub id, a `.gguf` file, a server's URL, the name that `url`
+    knows, or [`FILE.py:FUNCTION`](distillation.md#a-function-as-the-teacher)."""
     revision: str | None = None
-    """A branch, tag or commit. Default: main."""
+    """A branch, tag or commit. For a function, any text: change it when the function's data changes. Default: main."""
     template: str = "auto"
     """The chat template, as for `model.template`."""
     template_args: TemplateArguments = field(default_factory=dict)
@@ -309,8 +316,8 @@ class Gate:
     """The most that the mean score may be."""
     vs: str | None = None
     """Another model, which it must beat on the same rows. `base` is the untuned model at the same precision and
-    quantization, `teacher` the teacher, `commonest` the commonest answer of the gate's rows, and `shuffled` the model's
-    own answer to another row."""
+    quantization, `teacher` the teacher, `student` a cascade's student, `commonest` the commonest answer of the gate's
+    rows, and `shuffled` the model's own answer to another row."""
     margin: NonNegativeFloat | None = None
     """With `vs`: it may be worse by this much."""
     by: Names = ()
@@ -424,6 +431,38 @@ class TeacherConfig(ModelSource):
     """The weight of the term that teaches [the teacher's logits](distillation.md#learning-the-teachers-logits)."""
     kl_temperature: PositiveFloat = 1
     """The temperature of that term."""
+    on_policy: Annotated[float, Field(ge=0, le=1)] = 0
+    """The share of each update's examples that [the student answers itself](distillation.md#on-policy-distillation)."""
+    on_policy_beta: Annotated[float, Field(ge=0, le=1)] = 1
+    """The divergence on those: 1 is reverse KL, 0 forward KL, and a value between mixes the two."""
+    cross_entropy: bool = True
+    """false trains the other examples by `teacher.kl_weight` alone."""
+    labels: Annotated[Literal[False] | CellLabels | None, Field(union_mode="left_to_right")] = None
+    """[The only answers](distillation.md#labels) that may be taught: a list, a file, or false for any answer. Default:
+    the training rows' answers, if they are labels."""
+    show_labels: bool = False
+    """List the labels in the teacher's system prompt."""
+    choose_label: bool = False
+    """A local teacher answers with the label that it finds likeliest."""
+    examples: Annotated[int, Field(ge=0, le=100)] = 0
+    """Show the teacher this many labelled training rows, those most like each prompt."""
+    trial_rows: NonNegativeInt = 100
+    """[Try the teacher](distillation.md#the-trial) first on this many rows with true answers; 0 skips that."""
+    compare_labels_alone: bool = False
+    """Also tune the student as long on the true answers alone, which shows what the teacher added. Gates can then name
+    `vs: labels_alone`."""
+    synthesize: Annotated[int, Field(ge=0, le=10**6)] = 0
+    """[Write this many new prompts](distillation.md#new-prompts) to train on."""
+    task: str | None = None
+    """What the task is, in a sentence or two, for the writer of those prompts."""
+    topics: Names = ()
+    """Topics to spread them over. Default: the labels."""
+    principles: str | None = None
+    """A file of [rules](distillation.md#principles) that every answer must keep."""
+    revisions: Annotated[int, Field(ge=0, le=10)] = 2
+    """The most times that an answer is rewritten."""
+    writer: str | None = None
+    """The model that writes prompts, critiques and rewrites, named as for a gate's `vs`. Default: the teacher."""
 
     def __post_init__(self) -> None:
         ModelSource.__post_init__(self)
@@ -436,6 +475,18 @@ class TeacherConfig(ModelSource):
             and not any(self.filters.values()),
             "vote_on only goes with select=majority": self.vote_on and self.select != "majority",
             "budget needs input_price and output_price": self.budget and not (self.input_price and self.output_price),
+            "synthesize needs task, a sentence on what the prompts are for": self.synthesize and not self.task,
+            "task and topics only go with synthesize": (self.task or self.topics) and not self.synthesize,
+            "writer only goes with synthesize or principles": self.writer and not (self.synthesize or self.principles),
+            "revisions only goes with principles": self.revisions != 2 and not self.principles,
+            "choose_label gives one answer, so it takes no samples": self.choose_label and self.sampling_temperature,
+            "on_policy_beta only goes with on_policy": self.on_policy_beta != 1 and not self.on_policy,
+            "with cross_entropy=false, set kl_weight or on_policy=1, or some examples would teach nothing": not (
+                self.cross_entropy or self.kl_weight or self.on_policy == 1
+            ),
+            "at on_policy=1 none of the teacher's answers is learned, so filters, principles, samples, keep_answers "
+            "and kl_weight would do nothing": self.on_policy == 1
+            and any([*self.filters.values(), self.principles, self.samples > 1, self.keep_answers, self.kl_weight]),
         }
         for mistake in (mistake for mistake, is_made in mistakes.items() if is_made):
             raise ValueError(mistake)
@@ -445,12 +496,44 @@ class TeacherConfig(ModelSource):
         return bool(self.model or self.url)
 
     @property
+    def labels_file(self) -> str | None:
+        return self.labels[0] if self.labels and len(self.labels) == 1 else None
+
+    @property
+    def has_own_objective(self) -> bool:
+        return bool(self.on_policy or not self.cross_entropy)
+
+    @property
     def sampling_temperature(self) -> float:
         return (0.8 if self.samples > 1 else 0) if self.temperature is None else self.temperature
 
 
 def _defaults(instance: Any) -> dict[str, Any]:
     return {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields(instance)}
+
+
+@section
+class CascadeConfig:
+    margin: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Turns the [cascade](cascade.md) on. It is the largest share of prompts that the student may keep and get
+    wrong."""
+    data: Annotated[Annotated[float, Field(gt=0, lt=1)] | str, Field(union_mode="left_to_right")] = 0.1
+    """The rows that set the threshold: a fraction of `data.path`, or a file. They need no answers."""
+    min_score: float | None = None
+    """The least score at which an answer counts as right. Default: the highest."""
+    fallback: str | None = None
+    """A fixed answer for the prompts that the student is unsure of, in place of the teacher's."""
+
+    def __post_init__(self) -> None:
+        if not self.margin and vars(self) != _defaults(self):
+            raise ValueError("margin is not set, so the other keys would do nothing")
+        if isinstance(self.data, str) and re.fullmatch(r"[-\d.]+%?", self.data):
+            raise ValueError("data is a file, or a fraction between 0 and 1")
+
+    @property
+    def share(self) -> float:
+        """The fraction of the rows that is split off for calibration."""
+        return self.data if self.margin and not isinstance(self.data, str) else 0
 
 
 @section
@@ -555,6 +638,8 @@ class Config:
     """General rows against forgetting."""
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     """A model whose answers are learned."""
+    cascade: CascadeConfig = field(default_factory=CascadeConfig)
+    """Asking the teacher where the student is unsure."""
     eval: EvalConfig = field(default_factory=EvalConfig)
     """The gates."""
     export: ExportConfig = field(default_factory=ExportConfig)

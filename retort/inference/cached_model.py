@@ -15,9 +15,10 @@ from retort.engine.packing import Ids
 from retort.engine.sampling import GREEDY
 from retort.errors import RunError
 from retort.example import Example
+from retort.inference.briefing import Briefing, LabelChooser
 from retort.inference.cache import AnswerCache, request_key
 from retort.inference.local import Samplings, clocked
-from retort.inference.models import Model
+from retort.inference.models import LocalModel, Model
 from retort.runs.stored import StoredRun
 from retort.tokenization.encoder import Encoder, TokenSequence
 from retort.tokenization.replies import Prediction
@@ -66,11 +67,12 @@ class CachedModel:
     system: str = ""  # goes before each row's own system prompt
     limit: int | None = None  # on an answer's tokens, whatever the caller's
     budget: Budget = field(default_factory=Budget)
+    briefing: Briefing = field(default_factory=Briefing)
 
     @property
     def encoder(self) -> Encoder | None:
-        """None with a system prompt, which token ids from a caller would lack."""
-        return None if self.system else self.model.encoder
+        """None where it adds to the prompt, which token ids from a caller would lack."""
+        return None if self.system or self.briefing.identity() else self.model.encoder
 
     @property
     def run(self) -> StoredRun | None:
@@ -78,21 +80,27 @@ class CachedModel:
 
     @cached_property
     def cache(self) -> AnswerCache:
-        return AnswerCache(self.cache_dir, self.model.identity())
+        identity, briefing = self.model.identity(), self.briefing
+        return AnswerCache(self.cache_dir, [identity, list(briefing.labels)] if briefing.chooses_label else identity)
 
     def identity(self) -> Any:
-        return [self.cache.folder.name, self.system, self.limit]
+        return [self.cache.folder.name, self.system, self.limit, *self.briefing.identity()]
+
+    def portable_identity(self) -> Any:
+        """Leaves out the precision that a device brings."""
+        itself = self.model.weights_identity() if isinstance(self.model, LocalModel) else self.model.identity()
+        return [itself, self.system, self.limit, *self.briefing.identity()]
 
     def check(self) -> None:
         """Its answers may all be cached, so a server is not asked until one is missing."""
 
     def as_asked(self, example: Example) -> Example:
-        if not self.system:
+        if not self.system and not self.briefing.changes_prompts:
             return example
-        own, rest = [m["content"] for m in example.messages[:1] if m["role"] == "system"], example.messages
-        return replace(
-            example, messages=[{"role": "system", "content": "\n\n".join([self.system, *own])}, *rest[len(own) :]]
-        )
+        own = [message["content"] for message in example.messages[:1] if message["role"] == "system"]
+        system = "\n\n".join([*filter(None, [self.system, self.briefing.instruction]), *own])
+        messages = [*self.briefing.turns_before(example), *example.messages[len(own) :]]
+        return replace(example, messages=messages).with_system(system)
 
     @contextmanager
     def load(self, examples: Sequence[Example], new_tokens: int, config: Config) -> Iterator["CachedGenerator"]:
@@ -121,6 +129,7 @@ class CachedGenerator:
 
         def deliver(answer: Prediction) -> Iterator[Prediction]:
             owner.budget.note(requests.pop(answer.id), answer, limit)
+            answer = owner.briefing.with_label(answer)
             return (replace(answer, id=id) for id in askers[answer.id])
 
         for answer in owner.cache.find(requests, limit).values():
@@ -136,9 +145,18 @@ class CachedGenerator:
     def token_losses(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
         return iter(self._loaded.token_losses(sequences))
 
+    def unload(self) -> None:
+        """Frees the model's memory until it is next asked."""
+        vars(self).pop("_loaded", None)
+        self.stack.close()
+
     @cached_property
     def _loaded(self) -> Any:
-        return self.stack.enter_context(self.owner.model.load(self.examples, self.limit, self.config))
+        model, briefing = self.owner.model, self.owner.briefing
+        loaded: Any = self.stack.enter_context(model.load(self.examples, self.limit, self.config))
+        return (
+            LabelChooser(loaded, model.encoder, briefing.labels) if briefing.chooses_label and model.encoder else loaded
+        )
 
 
 def _most_tokens(request: Example) -> int:

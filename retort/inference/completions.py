@@ -1,6 +1,7 @@
 """OpenAI's chat completions format: requests, replies and refusals, for a live server and for Batch files."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -171,7 +172,9 @@ def _prediction(id: str, reply: dict[str, Any]) -> Prediction:
     apart = _text(message.get("reasoning_content") or message.get("reasoning"), "text")
     reasoning = (apart or _text(content, "thinking") or _text(content, "reasoning") or inline).strip()
     answer = Prediction(id, text, ending in STOPPED, tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
-    return replace(answer, flagged_as_refusal=bool(refusal))
+    scored = (choice.get("logprobs") or {}).get("content") if answer.stopped else None
+    confidence = math.exp(min(0, sum(token["logprob"] for token in scored))) if scored else None
+    return replace(answer, flagged_as_refusal=bool(refusal), confidence=confidence)
 
 
 def _count(value: Any) -> int | None:

@@ -54,7 +54,13 @@ class LlamaServer(ServedGenerator):
     """Chats as any endpoint does, and also takes token ids."""
 
     def __init__(self, url: str, key: str, end_of_turn: int | None) -> None:
-        source = ModelSource(model="gguf", url=f"{url}/v1", concurrency=SLOTS, timeout=PATIENCE_SECONDS)
+        source = ModelSource(
+            model="gguf",
+            url=f"{url}/v1",
+            concurrency=SLOTS,
+            timeout=PATIENCE_SECONDS,
+            request={"logprobs": True, "top_logprobs": 1},
+        )
         super().__init__(Endpoint(source, key))
         self.url, self.end_of_turn = url, end_of_turn
 

@@ -15,6 +15,7 @@ from retort.example import Example
 from retort.inference.local import Generator, LocalGenerator, TokenGenerator
 from retort.inference.multi_device import on_every_rank
 from retort.inference.scrubbed import ScrubbedGenerator
+from retort.io.console import say
 from retort.io.files import digest, file_digest
 from retort.model.base import BaseModel
 from retort.model.device import Device, release_memory
@@ -78,6 +79,7 @@ class LocalModel:
     def load(
         self, examples: Sequence[Example], new_tokens: int, config: Config
     ) -> AbstractContextManager[TokenGenerator]:
+        say("loading", self.name)
         load = partial(self.load_here, self.probes(examples), new_tokens, config, len(examples))
         return on_every_rank(load) if process_group.current().size > 1 else load()
 

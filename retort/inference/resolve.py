@@ -10,9 +10,11 @@ from transformers import AutoTokenizer
 
 from retort.config.schema import Config, ModelConfig, ModelSource, is_url
 from retort.errors import InputError, ModelError
+from retort.inference.function import FunctionModel
 from retort.inference.models import GgufModel, LocalModel, Model, ServedModel
 from retort.io.console import say
 from retort.io.files import is_complete, read_json
+from retort.io.users_code import names_a_function
 from retort.model.base import BaseModel
 from retort.model.device import DTYPES, Device
 from retort.model.provenance import Provenance
@@ -24,7 +26,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def resolve_model(
     key: str, source: ModelSource, config: Config, device: Device, base_name: str = ""
-) -> LocalModel | GgufModel | ServedModel:
+) -> LocalModel | GgufModel | ServedModel | FunctionModel:
     """No weights are loaded. `base_name` says where an adapter's base is now, if not where it was."""
     try:
         return _resolve(source, config, device, base_name)
@@ -56,11 +58,14 @@ def untuned(model: Model, config: Config, device: Device) -> LocalModel | None:
 
 def _resolve(
     source: ModelSource, config: Config, device: Device, base_name: str
-) -> LocalModel | GgufModel | ServedModel:
+) -> LocalModel | GgufModel | ServedModel | FunctionModel:
     if source.url or is_url(source.model or ""):
         return _served(source if source.url else replace(source, model=None, url=source.model))
     if not (name := source.model):
         raise InputError("it names no model. Give a hub id, a folder, a run or a URL.")
+    if names_a_function(name):
+        (model := FunctionModel(name, name, source.revision)).identity()  # a missing file or a syntax error shows here
+        return model
     path, run = Path(name).expanduser(), StoredRun.around(name)
     remote = config.model.trust_remote_code
     if run and path.resolve() == run.path and not is_complete(path := path / "model"):

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-PLAIN_LINE_SECONDS = 30
+PLAIN_LINE_SECONDS = 5, 60  # between the lines in a log, at first and at most
 console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 errors = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, stderr=True)
 
@@ -73,7 +73,8 @@ class _PlainProgress:
     def advance(self, amount: int, note: str) -> None:
         self.done += amount
         now = time.monotonic()
-        if now - self.shown < PLAIN_LINE_SECONDS:
+        first, most = PLAIN_LINE_SECONDS
+        if now - self.shown < min(max(first, (now - self.started) / 10), most):
             return
         self.shown = now
         if self.total is None:

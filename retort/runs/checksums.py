@@ -20,6 +20,7 @@ CHECKED = (
     *WEIGHT_FILES,
     *_TOKENIZER,
     *("rejected.jsonl", "scrubbed.jsonl", "report.json", "metrics.jsonl", "system.txt", "trained_on.npy"),
+    *("calibration.jsonl", "preferences.jsonl", "cascade.json"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "*processor_config.json"),
     *("gates.json", "junit.xml", "predictions.jsonl", "comparison.json", "exports.json", "model.gguf", "Modelfile"),
 )

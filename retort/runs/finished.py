@@ -14,17 +14,18 @@ from rich.text import Text
 
 from retort import __version__
 from retort.config.schema import Config, ModelSource, as_plain, is_url
-from retort.errors import Exit
+from retort.errors import Exit, InputError
 from retort.example import strings
 from retort.io import bundled
 from retort.io.console import console, say
 from retort.io.files import digest, file_digest, read_json, write_json
 from retort.io.sources import in_memory
+from retort.io.users_code import names_a_function, source_files
 from retort.runs.checksums import Checksums
 
 FILE = "finished.json"
 NOT_OUTPUTS = (FILE, ".lock", "wandb")
-ROLES = ("base", "teacher", "commonest", "shuffled")  # that `vs` can name
+ROLES = ("base", "teacher", "commonest", "shuffled", "student", "labels_alone")  # that `vs` can name
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,17 @@ class Finished:
 def inputs_of(config: Config) -> str | None:
     """Returns a digest of every file, folder and hub model that the config names, or None if it can't tell them all."""
     gates = [gate for gate in (*config.eval.gates.values(), *config.teacher.filters.values()) if gate]
-    files = [*config.data.path, config.data.validation, config.data.test, *config.replay.path]
+    files = [*config.data.path, config.data.validation, config.data.test, config.cascade.data, *config.replay.path]
     files += [name for gate in gates for name in (gate.data, gate.labels) if name and name != "replay"]
     if any(":" in gate.metric for gate in gates) or not all(_matches(name) for name in files if isinstance(name, str)):
         return None  # a metric's code may import anything, and a data set on the hub may have changed
     rivals = {*config.eval.judges, *(name for gate in gates for name in (gate.vs, *gate.judges) if name)}
+    rivals |= {config.teacher.writer} if config.teacher.writer else set()
     models = [ModelSource(model=config.model.name, revision=config.model.revision), *config.eval.models.values()]
     models += [ModelSource(model=name) for name in sorted(rivals - {*ROLES, *config.eval.models})]
     models += [config.teacher] if config.teacher.is_set and not config.teacher.batch else []
     settings = {key: value for key, value in as_plain(config).items() if key not in ("out", "cache_dir")}
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, InputError):
         named = {name: [file_digest(path) for path in _matches(name)] for name in set(strings(settings))}
         return digest([named, [_version(source) for source in models]])
     return None
@@ -94,6 +96,8 @@ def _version(source: ModelSource) -> Any:
         raise ValueError("only the server knows which model it offers")
     if source.url:
         return name
+    if names_a_function(name):
+        return list(map(file_digest, source_files(Path(name.rpartition(":")[0]).expanduser())))
     if (path := Path(name).expanduser()).exists():
         return [str(path.resolve()), *_listing(path)]
     from huggingface_hub import hf_hub_download

@@ -189,6 +189,10 @@ class RunFolder(StoredRun):
         for page in (self.report, self.model / "README.md", self.merged / "README.md"):
             page.unlink(missing_ok=True)
 
+    def forget_cascade(self) -> None:
+        self.checksums.forget(self.cascade)
+        self.cascade.unlink(missing_ok=True)
+
     def record_verdict(self, verdict: str) -> Exit:
         exit_code = Exit.DONE if verdict == "pass" else Exit.NOT_PASSED
         self.record_status(verdict, exit_code)

@@ -35,6 +35,7 @@ def identity_of(config: Config, base: BaseModel) -> dict[str, Any]:
         del identity["data.privacy"]["level"]
     identity["data.reasoning"] = config.data.reasoning == "remove" and "remove"
     identity |= _added_in_2(as_plain(config))
+    identity["cascade.data"] = config.cascade.share
     identity["model.new_tokens"] = list(config.model.new_tokens)
     # Leaving out what is switched off lets later releases add keys without renaming runs.
     identity = {key: value for key, value in identity.items() if value}

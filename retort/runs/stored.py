@@ -100,6 +100,14 @@ class StoredRun:
         return self.export / "merged"
 
     @property
+    def cascade(self) -> Path:
+        return self.path / "cascade.json"
+
+    @property
+    def labels_alone(self) -> Path:
+        return self.path / "labels-alone"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -138,9 +146,14 @@ class StoredRun:
     def is_tested_against_teacher(self) -> bool:
         return self.has_teacher and read_json(self._stage("teacher") / "report.json")["test_answers"] == "teacher"
 
-    def prepared_test_rows(self) -> list[Example]:
-        """Returns the test rows as they were before any teacher answered."""
-        return list(self._rows("data", "test"))
+    def is_cascade(self, name: str) -> bool:
+        """Says whether `name` is this run itself, and the run a cascade. Its model/ is the student alone."""
+        is_itself = Path(name).expanduser().resolve() == self.path.resolve()
+        return is_itself and bool(self.settings().get("cascade", {}).get("margin"))
+
+    def prepared_rows(self, part: str) -> Iterator[Example]:
+        """Returns the rows as they were before any teacher answered."""
+        return self._rows("data", part)
 
     def teachers_rejections(self) -> dict[str, str]:
         """Returns the reason for each prompt that the teacher left with no answer, by the row's id."""

@@ -153,6 +153,7 @@ def _shareable_config(config: Config) -> dict[str, Any]:
     data |= {key: list(data[key]) for key in ("only", "exclude")}
     for gate in filter(None, [*plain["eval"]["gates"].values(), *plain["teacher"]["filters"].values()]):
         gate["rules"] = len(gate["rules"])
+    plain["teacher"] |= {key: bool(plain["teacher"][key]) for key in ("task", "topics", "labels")}
     for source in (plain["teacher"], plain["eval"], *plain["eval"]["models"].values()):
         source["request"] = list(source["request"])
     return dict(shareable(plain, Scrubber(replace(config.data.privacy, enabled=True, level="standard"))))

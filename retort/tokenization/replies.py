@@ -40,7 +40,7 @@ class Prediction:
     error: str | None = None  # why there is no answer
     share_of_time: float | None = None  # seconds since the answer before it, so that a set's shares add up
     flagged_as_refusal: bool = False  # by the server
-    confidence: float | None = None  # the probability of the whole answer, where local weights wrote it to its end
+    confidence: float | None = None  # the probability of the whole answer, where it is whole and the model tells
 
     @property
     def refuses(self) -> bool:
@@ -50,6 +50,11 @@ class Prediction:
     def is_empty(self) -> bool:
         """It ended by itself with nothing said, as an overloaded server's reply can."""
         return self.stopped and not self.text and not self.tool_calls
+
+    def as_message(self) -> Message:
+        """Returns it as a row's answer, without its reasoning."""
+        calls = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in self.tool_calls]
+        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
 
     def serves(self, limit: int, asked_with: int) -> bool:
         """One that ended by itself serves any token limit that it fits. One that was cut off serves only its own."""

@@ -45,3 +45,14 @@ def distill(job):
         return Path(out) / "teacher"
 
     return run
+
+
+def write_teacher(answer=f"{tiny.COLOURS}[prompt.split()[-1]]", imports="json"):
+    """Writes teach.py, whose function `teach` notes each batch in calls.log."""
+    Path("teach.py").write_text(
+        f"import json, {imports}\n"
+        "def teach(prompts):\n"
+        "    with open('calls.log', 'a') as log:\n"
+        "        print(json.dumps(prompts), file=log)\n"
+        f"    return [{answer} for prompt in prompts]\n"
+    )

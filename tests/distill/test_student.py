@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from distill.losses import term_maker
+from distill.losses import kl_term, teacher_loader
 from eval.__main__ import main as evaluate
 from retort.config.compose import compose
 from retort.engine import head
@@ -130,7 +130,7 @@ def test_the_kl_term_equals_a_plain_reference(fast, pack_tokens, base, monkeypat
     step = Step([base.encoder.encode(rows[at]) for at in (2, 0, 1)], [2, 0, 1], 0, [rows[at] for at in (2, 0, 1)])
 
     engine, teacher = engines.engine(student, fast=fast, pack_tokens=pack_tokens), find_teacher(config, device)
-    with term_maker(teacher, rows, config)() as term:
+    with kl_term(teacher_loader(teacher, rows, config), config.teacher) as term:
         term.begin(step, engine)
         total = engines.mean_loss(engine, step.sequences, loss_with([term]))
     gradients = tiny.take_gradients(student)

@@ -30,13 +30,20 @@ from train.parallel import spread
 
 GROUP = ["fairness=group", "data.group=sex", "fairness.weight=50"]
 PLAIN = ["fairness=none", "replay.path=[]"]
-TAUGHT = ["teacher.model=teacher", "teacher.keep_answers=true", "teacher.max_new_tokens=4", "teacher.max_lost=0.99"]
+TAUGHT = [
+    "teacher.model=teacher",
+    "teacher.keep_answers=true",
+    "teacher.max_new_tokens=4",
+    "teacher.max_lost=0.99",
+    "teacher.trial_rows=0",
+]
 SHARDED = "train.shard=true"
 JOBS = {
     "plain": [*PLAIN, "train.batch_size=24"],  # of 49 rows, so a last Step of one
     "paired": ["eval.gates.said={metric:exact_match,min:0,interval:false}"],
     "group": GROUP,
     "kl": [*TAUGHT, "teacher.kl_weight=1", "cache_dir=cache"],
+    "on policy": [*TAUGHT, "fairness=none", "teacher.on_policy=0.5", "cache_dir=cache"],
     "stock": [*GROUP, "train.fast_path=false"],
     "sharded full": [*PLAIN, "train.batch_size=24", "method=full", "train.learning_rate=1e-4", SHARDED],
     "sharded tied": ["model.name=tied", "method=full", "train.learning_rate=1e-4", SHARDED],

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from data_prep.readers.records import column_key
 from retort.config.schema import Config
 from retort.errors import Exit, InputError, Stopped
 from retort.example import Example
+from retort.inference.cascade import CascadePrediction
 from retort.inference.local import prompt_key
 from retort.io.console import counted, progress, say
 from retort.io.files import atomic_write, digest, read_jsonl, unwritable
@@ -22,6 +23,7 @@ from retort.tokenization.replies import Prediction, with_calls
 from train.predictor import LOOK_AHEAD, Predictor
 
 ADDED: dict[str, set[type]] = {"prediction": {str}, "confidence": {float}}
+ADDED_BY_CASCADE: dict[str, set[type]] = {"answered_by": {str}, "cascade_note": {str}}
 FIRST_ROWS = 64  # answered by themselves, so that progress shows soon and an early stop loses little
 
 
@@ -33,20 +35,24 @@ def predict(run: str, given: str, output: Path, config: Config) -> Exit:
     if output.exists() and any(output.samefile(source.path) for source in sources):
         raise InputError(f"OUTPUT: {output} is the input. Name another file.")
     predictor, answers = Predictor.of(run, config), output.with_name(f".{output.name}.answers")
-    count, columns = _survey(sources, predictor)
+    new_columns = ADDED | (ADDED_BY_CASCADE if predictor.calibration else {})
+    count, columns = _survey(sources, predictor, new_columns)
     try:
         _answer(sources, predictor, answers, count)
     except KeyboardInterrupt:
         raise Stopped("Stopped. The answers so far are kept: run the same command to go on.") from None
 
-    added = ({name: line[name] for name in ADDED} for line in read_jsonl(answers))
+    added = ({name: line.get(name) for name in new_columns} for line in read_jsonl(answers))
     with atomic_write(output) as partial:
         if [source.path.suffix.lower() for source in sources] == [suffix] == [".parquet"]:
-            writers.extend_parquet(sources[0].path, added, ADDED, partial)
+            writers.extend_parquet(sources[0].path, added, new_columns, partial)
         else:
             rows = (fields | more for (_, fields), more in zip(_rows(sources, config), added, strict=True))
-            writers.write_rows(rows, columns | ADDED, partial, suffix)
+            writers.write_rows(rows, columns | new_columns, partial, suffix)
     _show_problems(answers)
+    if predictor.calibration:
+        _show_routing(answers)
+        predictor.warn_of_drift(line["confidence"] for line in read_jsonl(answers) if "answered_by" in line)
     answers.unlink()
     say("predict", f"Wrote {count:,} rows to {output}")
     return Exit.DONE
@@ -56,7 +62,9 @@ def _rows(sources: Sequence[Source], config: Config) -> Iterator[tuple[str, dict
     return records_as_is("INPUT", sources, config.data, config.data.encoding)
 
 
-def _survey(sources: Sequence[Source], predictor: Predictor) -> tuple[int, dict[str, set[type]]]:
+def _survey(
+    sources: Sequence[Source], predictor: Predictor, new_columns: Collection[str]
+) -> tuple[int, dict[str, set[type]]]:
     """Returns the number of rows and their columns. What would stop the command later stops it here."""
     count, columns, first_problem, can_be_asked = 0, dict[str, set[type]](), "", False
     for place, fields in _rows(sources, predictor.config):
@@ -66,7 +74,7 @@ def _survey(sources: Sequence[Source], predictor: Predictor) -> tuple[int, dict[
             first_problem = first_problem or f" {place}: {example}."
     if not can_be_asked:
         raise InputError(f"INPUT has no row that can be asked.{first_problem}")
-    if taken := next((name for name in columns if column_key(name) in ADDED), None):
+    if taken := next((name for name in columns if column_key(name) in new_columns), None):
         raise InputError(f"INPUT already has a column {taken}, and the output would have two. Rename it.")
     return count, columns
 
@@ -119,7 +127,17 @@ def _line(place: str, key: str, answer: Prediction) -> bytes:
     text = None if answer.error else with_calls(answer.text, answer.tool_calls)
     problem = answer.error or (None if answer.stopped else "cut off at the token limit")
     line = {"key": key, "prediction": text, "confidence": answer.confidence}
+    if isinstance(answer, CascadePrediction):
+        line |= {"answered_by": answer.answered_by, "cascade_note": answer.note}
     return json.dumps(line | ({"problem": problem, "place": place} if problem else {})).encode() + b"\n"
+
+
+def _show_routing(answers: Path) -> None:
+    routes = Counter(
+        (line["answered_by"], line["cascade_note"]) for line in read_jsonl(answers) if "answered_by" in line
+    )
+    named = {f"by the {who}" + f" as {note}" * bool(note): count for (who, note), count in routes.most_common()}
+    say("cascade", f"Rows answered: {counted(named)}")
 
 
 def _show_problems(answers: Path) -> None:

@@ -19,7 +19,7 @@ CARD = "README.md"
 SENT = (
     *WEIGHT_FILES,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt", "chat_template.jinja"),
-    *("generation_config.json", "*processor_config.json", "retort.json", "trained_on.npy"),
+    *("generation_config.json", "*processor_config.json", "retort.json", "trained_on.npy", "cascade.json"),
 )
 
 
@@ -34,7 +34,10 @@ def push(name: str, repo: str, *, private: bool) -> Exit:
     if not is_complete(folder) or not (folder / CARD).is_file():
         raise InputError(f"{folder} has no model card. Run its training command again.")
     try:
-        say("push", f"The model is at {_upload(folder, repo, private)}, and is {'private' if private else 'public'}.")
+        say(
+            "push",
+            f"The model is at {_upload(folder, run, repo, private)}, and is {'private' if private else 'public'}.",
+        )
     except (HFValidationError, ValueError) as error:
         raise InputError(f"REPO: {repo} can't be pushed to: {first_line(error)}") from error
     except HfHubHTTPError as error:
@@ -46,7 +49,7 @@ def push(name: str, repo: str, *, private: bool) -> Exit:
     return Exit.DONE
 
 
-def _upload(folder: Path, repo: str, private: bool) -> str:
+def _upload(folder: Path, run: StoredRun, repo: str, private: bool) -> str:
     """Makes one commit, which also removes other weights: a loader would prefer an old adapter to a new model."""
     api = HfApi()
     url = api.create_repo(repo, private=private, exist_ok=True)
@@ -57,6 +60,7 @@ def _upload(folder: Path, repo: str, private: bool) -> str:
             f"{url.repo_id} is already {'public' if private else 'private'}. Change that on the hub, or {remedy}."
         )
     files = {file.name: file for file in sorted(folder.iterdir()) if file.is_file() and any(map(file.match, SENT))}
+    files |= {run.cascade.name: run.checked(run.cascade)} if run.cascade.exists() else {}
     card = re.sub(r"(?m)^path = .*$", f"path = {url.repo_id!r}", (folder / CARD).read_text(encoding="utf-8"), count=1)
     there = (each.rfilename for each in found.siblings or () if "/" not in each.rfilename)
     stale = [name for name in there if name not in files and any(map(Path(name).match, SENT))]

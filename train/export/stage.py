@@ -14,6 +14,7 @@ from eval.stage import Evaluation
 from retort.config.schema import Config, ModelConfig
 from retort.errors import InputError, RunError
 from retort.example import usual_system_prompt
+from retort.inference.cascade import Cascade
 from retort.inference.models import GgufModel, LocalModel
 from retort.io.console import say
 from retort.io.files import PARTIAL, digest, move, read_json, write_json, write_text
@@ -100,8 +101,16 @@ def withdraw(
 
 class Exporter:
     def __init__(
-        self, config: Config, trained: LocalModel, data: Prepared, evaluation: Evaluation, folder: RunFolder
+        self,
+        config: Config,
+        trained: LocalModel,
+        data: Prepared,
+        evaluation: Evaluation,
+        folder: RunFolder,
+        cascade: Cascade | None = None,
     ) -> None:
+        """With a cascade, an export is gated in its student's place."""
+        self.cascade = cascade
         self.config, self.trained, self.data, self.evaluation, self.folder = config, trained, data, evaluation, folder
         self.original = Original(trained, data.test.examples, config)
         self.precision = trained.device.precision if config.export.precision == "auto" else config.export.precision
@@ -159,7 +168,8 @@ class Exporter:
                 f"The {name} export is not the trained model: its log-probabilities differ by "
                 f"{comparison.mean_difference:.2g} on average. Nothing was exported."
             )
-        results = self.evaluation.run(model, findings, name) if comparison.largest_difference > LOSSLESS else None
+        gated = replace(self.cascade, student=model) if self.cascade else model
+        results = self.evaluation.run(gated, findings, name) if comparison.largest_difference > LOSSLESS else None
         write_json(record, asdict(comparison) | {"of": made})
         self.folder.checksums.record(findings)
         return Export(name, precision, comparison, results)

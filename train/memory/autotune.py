@@ -21,11 +21,13 @@ from retort.tokenization.encoder import Encoded, TokenSequence
 T = TypeVar("T")
 
 
-def training_engine(model: Any, device: Device, *, fast: bool, compiled: bool, **options: Any) -> Engine:
+def training_engine(
+    model: Any, device: Device, *, fast: bool, compiled: bool, samples: bool = False, **options: Any
+) -> Engine:
     """Returns an engine with every speed-up that training can use. It is not yet checked."""
     if not fast:
         return ReferenceEngine(model, device, autocast=True, **options)
-    speedups = [Speedup.ATTENTION_KERNEL, Speedup.FUSED_LAYERS, Speedup.UNPACKED_WEIGHTS]
+    speedups = [Speedup.ATTENTION_KERNEL, Speedup.FUSED_LAYERS, Speedup.UNPACKED_WEIGHTS, *[Speedup.KV_CACHE] * samples]
     return FastEngine(model, device, speedups + [Speedup.COMPILED_LAYERS] * compiled, autocast=True, **options)
 
 
@@ -35,7 +37,13 @@ class MemoryAutotuner:
     plan: MemoryPlan
 
     def __init__(
-        self, engine: Engine, footprint: Footprint, lengths: Lengths, config: TrainConfig, probes: Sequence[Encoded]
+        self,
+        engine: Engine,
+        footprint: Footprint,
+        lengths: Lengths,
+        config: TrainConfig,
+        probes: Sequence[Encoded],
+        new_tokens: int = 0,
     ) -> None:
         """Plans, runs the start-up check on the probes within that plan, and takes a trial step."""
         self.engine, self.lengths = engine, lengths
@@ -46,7 +54,7 @@ class MemoryAutotuner:
         free = min(free, usable_bytes(config.memory_gib, device)) if config.memory_gib else free
         self._adopt_smallest(plan_memory(footprint, lengths, free, config.pack_tokens))
         if isinstance(engine, FastEngine):
-            self.engine = self.within_memory(lambda: checked(engine, probes))
+            self.engine = self.within_memory(lambda: checked(engine, probes, new_tokens))
         kept = self.engine.speedups if isinstance(self.engine, FastEngine) else frozenset()
         self.plan = replace(self.plan, unpacked=Speedup.UNPACKED_WEIGHTS in kept)
         # A CPU doesn't report running out, a sharded model's ranks can't retry apart, and the reference has no Packs.

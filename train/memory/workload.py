@@ -1,5 +1,6 @@
 """What a run will ask of a device, as far as that is known before its model loads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,6 +28,10 @@ class Workload:
         replayed = [max(steps.mix.replay, key=lambda row: row.length)] if steps.mix.replay else []
         probes = [*steps[0].examples, longest, *replayed]
         lengths = Lengths.of(probes, objective.most_examples(config.train.batch_size))
+        longest_sample = min(
+            lengths.longest + objective.new_tokens, config.data.max_length or base.context_length or math.inf
+        )
+        lengths = replace(lengths, longest=max(lengths.longest, int(longest_sample)))
         if has_recurrent_layers(base.meta_model()):
             lengths = replace(lengths, shared=0, most_shared=0)
         return Workload(probes, lengths, compiles(config, base, device, steps))

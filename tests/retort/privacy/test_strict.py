@@ -117,7 +117,7 @@ def test_preparing_rows_tags_them_together_and_says_what_was_looked_for(base, mo
     data = DataConfig(path=tiny.write_rows("rows.jsonl", rows), privacy={"level": "strict"})
     prepared = prepare_anew(data, base, 0, device="cpu")
     assert "Zorblat" not in json.dumps([e.messages for part in prepared.parts.values() for e in part.examples])
-    assert prepared.scrubbed == [{"id": "rows.jsonl:41", "kinds": ["name"]}]
+    assert prepared.listings["scrubbed"] == [{"id": "rows.jsonl:41", "kinds": ["name"]}]
     assert "ages over 89" in prepared.report["privacy"]["looked_for"]
     assert len(batches) == 1
 

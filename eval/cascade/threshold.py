@@ -1,0 +1,30 @@
+"""Learn-then-Test (Angelopoulos et al., 2021): the lowest threshold whose risk is shown to be within a margin."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+MISS = 0.05  # the chance that the guarantee fails
+# From strict to lax, and fixed without the rows. Even steps in log-odds suit confidences that crowd near 1.
+THRESHOLDS: list[float] = [*special.expit(np.arange(120, -61, -1) / 10).round(8).tolist(), 0.0]
+
+
+def rows_needed(margin: float) -> int:
+    """Returns the fewest rows that can show a risk within the margin, which takes no loss among them."""
+    return math.ceil(math.log(MISS) / math.log1p(-margin))
+
+
+def learn_then_test(confidences: NDArray[np.float64], is_wrong: NDArray[np.bool_], margin: float) -> float | None:
+    """Returns None if even the strictest threshold can't be shown to be safe. A confidence of NaN is never kept.
+
+    The tests go in a fixed order and end at the first that fails, so they need no correction for their number.
+    """
+    chosen = None
+    for threshold in THRESHOLDS:
+        losses = np.count_nonzero(is_wrong & (confidences >= threshold))
+        if special.bdtr(losses, len(confidences), margin) > MISS:
+            break
+        chosen = threshold
+    return chosen
