@@ -101,6 +101,8 @@ class Answering:
             self._refuse_unaskable(part)
         self._refuse_untrainable_reasoning(data.train.examples[0])
         self.filters.check(train.prompts + validation.prompts)
+        if self.synthesizer and not self.synthesizer.is_by_label:
+            self.filters.check([Example("a new prompt", data.train.examples[0].answered("").messages)])
         answer_filter = AnswerFilter(
             config, self.student, data.report["max_length"], teacher.system, teacher.briefing.labels
         )
@@ -193,7 +195,7 @@ class Answering:
         if self.reviser and not self.are_true:  # one that can't be mended stays, since dropping it would flatter
             generator.unload()
             revisions = self.reviser.revise(test.prompts, list(chain(*answers)))
-            answers = [[each.draft if each.breaches else each.answer] for each in revisions]
+            answers = [[each.draft if each.breaches or each.failure else each.answer] for each in revisions]
         answered = Kept.of(test.prompts, answer_filter.vet(test.prompts, answers, is_reference=True))
         if len(test.questions) >= ENOUGH_TO_TELL:
             refuse_losses(answered.rejected, len(test.questions), "test prompts")
@@ -274,7 +276,7 @@ def _turned_down(revision: Revision, has_labels: bool) -> str | None:
     is_for_label = has_labels and synthesize.is_synthetic(question) and question.has_answer
     if is_for_label and answer.stopped and answer.text != question.answer["content"]:
         return "other_label"
-    return "breach" if revision.breaches else None
+    return revision.failure or ("breach" if revision.breaches else None)
 
 
 def _pair(chosen: Example, rejected: Example, breached: Sequence[str]) -> dict[str, Any]:

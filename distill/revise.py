@@ -41,6 +41,7 @@ class Revision:
     answer: Prediction
     first_breaches: list[str] = field(default_factory=list)
     breaches: Breaches = field(default_factory=dict)  # of `answer`
+    failure: str | None = None  # of the critic or the writer, which says nothing of the answer
 
 
 class Reviser:
@@ -62,15 +63,17 @@ class Reviser:
             requests = [self._request(each, round_) for each in pending]
             with self.writer.load([each.example for each in requests], 0, self.config) as generator:
                 rewrites = [answer for (answer,) in ask(generator, self.writer, requests)]
+            for each, answer in zip(pending, rewrites, strict=True):
+                each.failure = f"no_answer: {answer.error}" if answer.error else None
             rewritten = [(each, answer) for each, answer in zip(pending, rewrites, strict=True) if _is_text(answer)]
             for each, answer in rewritten:
                 each.answer = replace(answer, reasoning="")  # it reasoned about the rewrite, not about the question
             self._breaching([each for each, _ in rewritten])
-            pending = [each for each in pending if each.breaches]
+            pending = [each for each in pending if each.breaches and not each.failure]
         return revisions
 
     def _breaching(self, revisions: Sequence[Revision]) -> list[Revision]:
-        """Notes each answer's breaches, and returns those that have any. No verdict from the critic counts as one."""
+        """Notes each answer's breaches, and returns those that have any."""
         for each in revisions:
             each.breaches = {}
             for rule in self.rules:
@@ -85,8 +88,11 @@ class Reviser:
             for objection in scored.objections:
                 raise RunError(f"{KEY}: {objection} Name a stronger critic with teacher.writer.")
             for each, score in zip(revisions, scored.sides[0], strict=True):
-                each.breaches |= {principle: principle} if (score.value or 0) < KEPT_FROM else {}
-        return [each for each in revisions if each.breaches]
+                if score.value is None:
+                    each.failure = "no_answer: the critic gave no verdict"
+                elif score.value < KEPT_FROM:
+                    each.breaches[principle] = principle
+        return [each for each in revisions if each.breaches and not each.failure]
 
     def _request(self, revision: Revision, round_: int) -> Question:
         breaches = "\n".join(f"- {told}" for told in revision.breaches.values())
@@ -129,6 +135,7 @@ def read_principles(file: str) -> list[Rule | str]:
 
 def counts_of(revisions: Sequence[Revision]) -> dict[str, Any]:
     """Returns the teacher report's part on revision."""
+    revisions = [each for each in revisions if not each.failure]
     return {
         "checked": sum(_is_text(each.draft) for each in revisions),
         "revised": sum(bool(each.first_breaches) and not each.breaches for each in revisions),

@@ -22,9 +22,9 @@ from retort.errors import InputError, RunError
 from retort.example import Example
 from retort.inference.cached_model import Budget, CachedModel
 from retort.inference.function import FunctionModel
-from retort.inference.models import LocalModel, ServedModel
+from retort.inference.models import LocalModel, Model, ServedModel
 from retort.inference.openai_batch import BatchModel
-from retort.inference.teacher import find_teacher, teacher_identity
+from retort.inference.teacher import TEACHER, find_teacher, teacher_identity
 from retort.io.console import counted, say
 from retort.io.files import read_jsonl, write_jsonl
 from retort.model.base import BaseModel
@@ -50,8 +50,8 @@ class Distillation:
             return None
         if config.teacher.principles:
             read_principles(config.teacher.principles)  # a mistake in the file shows before the data is read
-        filters = Filters(config, LocalModel(BASE, student, device, nf4=config.method.name == "qlora"))
-        return Distillation(config, student, teacher, _writer(config, teacher, device), filters)
+        base = LocalModel(BASE, student, device, nf4=config.method.name == "qlora")
+        return Distillation(config, student, teacher, _writer(config, teacher, base), Filters(config, base))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class Distillation:
         """Returns the rows of the gates' own files, and of the cascade's."""
         config = self.config
         files = {f"eval.gates.{name}.data": gate.data for name, gate in config.eval.gates.items() if gate}
-        files["cascade.data"] = config.cascade.data if isinstance(config.cascade.data, str) else None
+        files["cascade.data"] = config.cascade.file
         named = ((key, file) for key, file in files.items() if file and file != REPLAY)
         return [row for key, file in named for row in read_as_is(key, [file], config.data).examples]
 
@@ -154,12 +154,17 @@ class Distillation:
         return lost & {row["id"] for row in read_jsonl(folder.data / "test.jsonl")}
 
 
-def _writer(config: Config, teacher: CachedModel, device: Device) -> CachedModel | None:
+def _writer(config: Config, teacher: CachedModel, base: LocalModel) -> CachedModel | None:
     wanted = config.teacher
     if not (wanted.synthesize or wanted.principles):
         return None
-    model = Planner(config, device).model("teacher.writer", wanted.writer) if wanted.writer else teacher.model
-    if not wanted.writer and isinstance(model, FunctionModel | BatchModel):
+    roles: dict[str, Model] = {BASE: base, TEACHER: teacher.model}
+    model = (
+        Planner(config, base.device, roles.get).model("teacher.writer", wanted.writer)
+        if wanted.writer
+        else teacher.model
+    )
+    if model is teacher.model and isinstance(model, FunctionModel | BatchModel):
         key = "teacher.synthesize" if wanted.synthesize else "teacher.principles"
         raise InputError(f"{key} needs a language model that answers at once. Name one with teacher.writer.")
     budget = teacher.budget if not wanted.writer or isinstance(model, ServedModel) else Budget()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,6 +48,8 @@ class ComparedRun:
     def settings(self) -> dict[str, Any]:
         """Data counts by its contents, which may have changed under the same name."""
         settings, identity = dict(_flat(self.run.settings())), self.run.manifest()["identity"]
+        usual = r"eval\.gates\..+\.(interval|system|scrub)"  # true unless they are set
+        settings = {key: value for key, value in settings.items() if not (value is True and re.fullmatch(usual, key))}
         files = [key for key in ("data.path", "data.validation", "data.test") if isinstance(identity.get(key), list)]
         return settings | {f"{key} (contents)": digest(identity[key])[:8] for key in files}
 

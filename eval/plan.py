@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import compress, islice
+from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
@@ -24,6 +25,7 @@ from retort.config.schema import Config, ModelSource
 from retort.errors import InputError
 from retort.example import Example, usual_system_prompt
 from retort.inference.cached_model import CachedModel
+from retort.inference.cascade import STUDENT
 from retort.inference.models import LocalModel, Model
 from retort.inference.resolve import resolve_model
 from retort.inference.teacher import TEACHER
@@ -213,6 +215,9 @@ class Planner:
         if name not in named and name in (BASE, TEACHER):
             remedy = "Set model.name to it" if name == BASE else "Set teacher.model to it"
             raise InputError(f"{key}: this model's {name} is not known. {remedy}.")
+        needs = {STUDENT: "cascade.margin", "labels_alone": "teacher.compare_labels_alone=true"}.get(name)
+        if needs and name not in named and not Path(name).exists():
+            raise InputError(f"{key}: {name} needs {needs}.")
         try:
             source = named.get(name) or ModelSource(model=name)
         except ValidationError as error:

@@ -100,12 +100,12 @@ def _answers(
 
     with progress(label, len(examples)) as advance:
         answer_each(generator, examples, limit, note)
-    if not (lengths := [answer.tokens for answer in answers.values() if answer.tokens is not None]):
+    if not (given := [answer for answer in answers.values() if not answer.error]):
         return answers, None
-    p50, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist()
-    cut_off = sum(not answer.stopped and not answer.error for answer in answers.values())
-    speeds = [count / seconds if seconds else None for count in (tokens, len(answers))]
-    return answers, Cost(len(lengths), cut_off, p50, p95, p99, *speeds)
+    lengths = [answer.tokens for answer in given if answer.tokens is not None]
+    p50, p95, p99 = np.percentile(lengths, [50, 95, 99], method="inverted_cdf").tolist() if lengths else [None] * 3
+    speeds = [count / seconds if seconds and count else None for count in (tokens, len(answers))]
+    return answers, Cost(len(given), sum(not answer.stopped for answer in given), p50, p95, p99, *speeds)
 
 
 def _with_answers(outcome: Outcome, answers: Mapping[str, Prediction]) -> Outcome:

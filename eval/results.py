@@ -99,9 +99,9 @@ class GateResult(Figure):
 class Cost:
     answers: int
     cut_off: int
-    p50: float  # tokens an answer
-    p95: float
-    p99: float
+    p50: float | None  # tokens an answer; a function has none
+    p95: float | None
+    p99: float | None
     tokens_per_second: float | None  # over all answers together; a batch file doesn't tell
     answers_per_second: float | None = None
 

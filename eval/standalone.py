@@ -13,7 +13,8 @@ from data_prep.readers.records import as_text, cell
 from data_prep.screen import is_filtered
 from data_prep.stage import prepare
 from eval.baselines import Baseline
-from eval.cascade.calibrate import Calibrator, calibration_rows
+from eval.cascade.calibrate import Calibrator
+from eval.cascade.rows import CalibrationRows
 from eval.cascade.stored import calibration_of, cascade_lines, stored_cascade
 from eval.defaults import default_gates
 from eval.gates import BASE, NamedGate, name_gate, named_gates
@@ -27,6 +28,7 @@ from eval.stage import Evaluation
 from eval.teacher import stored_teacher
 from retort.config.schema import Config, ModelSource
 from retort.errors import Exit, InputError, RunError
+from retort.example import usual_system_prompt
 from retort.inference.cascade import STUDENT
 from retort.inference.models import Model
 from retort.inference.resolve import device_for, resolve_model, untuned
@@ -133,12 +135,19 @@ def _calibrator(
     config: Config, model: Model, gates: Sequence[NamedGate], evaluation: Evaluation, teacher: Callable[[], Any]
 ) -> Calibrator:
     run, others = model.run, evaluation.rows()
-    if config.cascade.share and not (run and (run.data / f"{CALIBRATION}.jsonl").exists()):
+    if not config.cascade.file and not (run and (run.data / f"{CALIBRATION}.jsonl").exists()):
         raise InputError("cascade.data: this model has no rows split off for calibration. Name a file of prompts.")
-    split_off = list(run.prepared_rows(CALIBRATION)) if run and config.cascade.share else []
-    others += [*run.examples("train"), *run.examples("validation")] if run else []
-    rows = calibration_rows(config, split_off, others)
-    quality = row_quality(config, gates, evaluation.gates[0].rows.examples)
+    split_off = list(run.prepared_rows(CALIBRATION)) if run and not config.cascade.file else []
+    others += [*run.examples("train"), *run.examples("validation"), *run.replayed("train")] if run else []
+    # Gates' own files may lack the system prompt that a run was tuned with, but they do get eval.system_file.
+    gated = evaluation.gates[0].rows.examples
+    like = list(run.examples("train")) if run and not config.eval.system_file else gated
+    if config.eval.system_file:
+        split_off = list(
+            Rows("", split_off).with_system(usual_system_prompt(like), usual_system_prompt(split_off)).examples
+        )
+    say("cascade", str(rows := CalibrationRows.of(config, split_off, like, others)))
+    quality = row_quality(config, gates, gated)
     (calibrator := Calibrator(config, rows, config.cascade.fallback or teacher(), quality)).check()
     return calibrator
 

@@ -45,7 +45,8 @@ class Objective(Protocol):
     def figures(self) -> dict[str, float]:
         """Returns any further figures for metrics.jsonl, once the Step's last Pack is done."""
 
-    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float: ...
+    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
+        """Returns the loss that chooses the checkpoint, over all ranks. Lower is better."""
 
 
 @dataclass(frozen=True)

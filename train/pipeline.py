@@ -15,7 +15,8 @@ from distill.comparison import Comparison
 from distill.on_policy import OnPolicy
 from distill.stage import Distillation
 from eval.baselines import Baseline
-from eval.cascade.calibrate import Calibrator, calibration_rows
+from eval.cascade.calibrate import Calibrator
+from eval.cascade.rows import CalibrationRows
 from eval.defaults import default_gates, sanity_check
 from eval.gates import BASE, NamedGate, named_gates
 from eval.plan import Candidate, Planner
@@ -48,6 +49,7 @@ from train.memory.workload import Workload
 from train.methods import count_parameters
 from train.objectives import CrossEntropy, Objective
 from train.parallel import refuse_idle_sharding
+from train.predictor import ROWS_READ
 from train.replay import planned_replay, stored_replay
 from train.sampler import Steps
 from train.stage import save_model, steps_of, tune
@@ -146,6 +148,8 @@ class Job:
         inputs = self._inputs(data, replay, awaits_answers=self._asks_models)
         for note in inputs.fair.notes:
             say("fairness", note)
+        if inputs.calibrator:
+            say("cascade", str(inputs.calibrator.chosen))
         show_plan(config, inputs.steps, *self.parameters)
         if self.distillation and not self.folder.is_sound(self.folder.teacher):
             self.distillation.show_plan(data, inputs.calibrator.rows if inputs.calibrator else ())
@@ -220,9 +224,9 @@ class Job:
         gates, shown = (self.planner.plan(some, candidate) for some in (named, shown_gates(config, named, test)))
         evaluation, calibrator = Evaluation(config, gates, shown, is_sanity_check), None
         if config.cascade.margin:
-            others = chain(prepared.train.examples, prepared.validation.examples, evaluation.rows())
+            others = chain(trained_on(), data.validation.examples, evaluation.rows())
             teacher: Any = config.cascade.fallback or (self.distillation and self.distillation.teacher)
-            rows = calibration_rows(config, prepared.calibration, others, is_quiet=data is not prepared)
+            rows = CalibrationRows.of(config, prepared.calibration, data.train.examples[:ROWS_READ], others)
             calibrator = Calibrator(config, rows, teacher, row_quality(config, named, test.examples))
             calibrator.check(awaits_answers and not all(row.has_answer for row in test.examples))
         return TrainingInputs(data, replay, fair, steps_of(config, fair, replay), evaluation, trained_on, calibrator)

@@ -13,7 +13,7 @@ from data_prep.readers.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LA
 from data_prep.readers.tables import IsHeader, table_records
 from retort.errors import InputError, first_line
 from retort.io.files import decoded
-from retort.io.sources import SUFFIXES, Source, data_suffix
+from retort.io.sources import SUFFIXES, TABLES, Source, data_suffix
 
 MAX_JSON_FILE_CHARACTERS = 2**30
 _SPACE = re.compile(r"[ \t\n\r]*")
@@ -40,6 +40,7 @@ def read_records(source: Source, is_header: IsHeader, encoding: str | None = Non
             elif suffix in (".jsonl", ".ndjson"):
                 yield from _jsonl(name, _lines(name, decoded(file, encoding)))
             else:
+                assert suffix in TABLES, f"{suffix} has no reader"
                 yield from table_records(name, _lines(name, decoded(file, encoding)), is_header)
     except UnicodeError as error:
         raise InputError(

@@ -25,6 +25,8 @@ class SetAside(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """A row as read: JSON values by column, once they have passed `checked`. A row that can't be read is a BadRow."""
+
     line: int  # where the row starts; in Parquet and one-line JSON, its number
     fields: dict[str, Any] | BadRow
 

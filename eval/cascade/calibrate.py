@@ -1,14 +1,15 @@
-"""Calibrating a cascade: choosing its rows, having both models answer them, and setting the threshold."""
+"""Calibrating a cascade: having both models answer its rows, and setting the threshold."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from itertools import chain, compress
 
 import numpy as np
 
-from data_prep import dedup, seen
-from data_prep.readers.as_is import read_as_is
+from data_prep import seen
 from eval.cascade.record import Bin, Calibration, Point, quantiles_of
+from eval.cascade.rows import CalibrationRows
 from eval.cascade.threshold import THRESHOLDS, learn_then_test, rows_needed
 from eval.gates import NamedGate
 from eval.metrics import Outcome
@@ -22,7 +23,6 @@ from retort.example import Example
 from retort.inference.cached_model import CachedModel
 from retort.inference.cascade import Cascade
 from retort.inference.models import Model
-from retort.io.console import say
 from retort.io.files import digest, write_json
 from retort.privacy.scrub import Scrubber
 from retort.runs.folder import RunFolder
@@ -30,40 +30,19 @@ from retort.tokenization.replies import Prediction
 
 CURVE_POINTS = 10
 BINS = 10
-
-
-def calibration_rows(
-    config: Config, split_off: Sequence[Example], others: Iterable[Example], is_quiet: bool = False
-) -> list[Example]:
-    """Returns one row of each related group. `others` train, choose the checkpoint or feed a gate."""
-    rows = list(split_off)
-    if isinstance(file := config.cascade.data, str):
-        rows = read_as_is("cascade.data", [file], config.data).examples
-    # Training rows have stand-ins for their private data, and a file's rows don't.
-    scrubber = Scrubber(config.data.privacy, config.device)
-    like = [scrubber.scrub(row).example for row in rows] if isinstance(file, str) else rows
-    others = list(others)
-    repeats = dedup.among(like, others) if rows else {}
-    owners = set(Rows("", others, keep_together=config.data.keep_together).owners) - {""}
-    is_shared = [owner in owners for owner in Rows("", rows, keep_together=config.data.keep_together).owners]
-    unseen = [row for at, row in enumerate(rows) if at not in repeats and not is_shared[at]]
-    unseen.sort(key=lambda row: digest([config.seed, row.prompt]))
-    groups = Rows("", unseen, keep_together=config.data.keep_together).groups.tolist() if unseen else []
-    chosen = list(dict(zip(groups, unseen, strict=True)).values())
-    related = f"{len(rows) - len(unseen):,} repeat other parts' rows, and {len(unseen) - len(chosen):,} each other"
-    if not is_quiet:
-        say(
-            "cascade", f"{len(chosen):,} calibration rows" + f" of {len(rows):,}; {related}" * (len(chosen) < len(rows))
-        )
-    return chosen
+LEAST_TEACHERS_ACCURACY = 0.05  # under it, nearly every mistake would be excused
 
 
 @dataclass(frozen=True)
 class Calibrator:
     config: Config
-    rows: Sequence[Example]
+    chosen: CalibrationRows
     teacher: CachedModel | str
     quality: NamedGate  # its metric says whether an answer is right
+
+    @property
+    def rows(self) -> list[Example]:
+        return self.chosen.examples
 
     def check(self, awaits_answers: bool = False) -> None:
         """Refuses before any training what could never be calibrated."""
@@ -73,13 +52,17 @@ class Calibrator:
             raise InputError(
                 f"cascade.fallback: with no teacher each row needs its true answer, and {bare.id} has none."
             )
+        answers = {row.answer["content"] for row in self.rows}
+        if (
+            wanted.fallback
+            and wanted.fallback not in answers
+            and (close := get_close_matches(wanted.fallback, answers))
+        ):
+            raise InputError(f"cascade.fallback: no row's answer is {wanted.fallback}. Did you mean {close[0]}?")
         if awaits_answers:
             return
         if wanted.min_score is None and not metric.binary and self.quality.gate.metric.isidentifier():
-            raise InputError(
-                f"cascade.min_score is not set. Answers are scored by {self.quality.gate.metric}, "
-                "so give the least score that counts as right, such as 0.6."
-            )
+            raise self._no_min_score()
         if not metric.bounds[0] < self._min_score <= metric.bounds[1]:
             least, most = metric.bounds
             raise InputError(f"cascade.min_score: {self.quality.gate.metric} runs from {least:g} to {most:g}.")
@@ -88,14 +71,22 @@ class Calibrator:
         """Calibrates, unless the folder's cascade.json was made from the same models, rows and settings."""
         limit = self.config.eval.max_new_tokens or self._token_limit(student)
         cascade = Cascade("the cascade", student, self.teacher, None, limit)
-        settings = [as_plain(self.config.cascade) | {"data": None}, self.quality.fingerprint]
-        fingerprint = digest([cascade.identity(), settings, [row.messages for row in self.rows]])
+        wanted, teacher = self.config.cascade, self.config.teacher
+        settings = [
+            wanted.margin,
+            wanted.min_score,
+            self.quality.fingerprint,
+            teacher.input_price,
+            teacher.output_price,
+        ]
+        rows = [[row.messages, row.tools, row.meta, self.chosen.group_sizes[row.id]] for row in self.rows]
+        fingerprint = digest([cascade.identity(), settings, rows])
         found, damage = Calibration.stored(folder.cascade), folder.checksums.damage(folder.cascade)
         if damage or not found or found.fingerprint != fingerprint or not folder.checksums.has(folder.cascade):
             if damage:
                 folder.set_aside(damage)
+            folder.forget_cascade()  # the old threshold must not outlive a calibration that breaks
             found = self._calibrate(cascade, fingerprint)
-            folder.forget_cascade()
             write_json(folder.cascade, as_plain(found))
             folder.checksums.record(folder.cascade)
         return replace(cascade, threshold=found.threshold), found
@@ -104,6 +95,12 @@ class Calibrator:
     def _min_score(self) -> float:
         given = self.config.cascade.min_score
         return self.quality.metric.bounds[1] if given is None else given
+
+    def _no_min_score(self) -> InputError:
+        return InputError(
+            f"cascade.min_score is not set. Answers are scored by {self.quality.gate.metric}, "
+            "so give the least score that counts as right, such as 0.6."
+        )
 
     def _token_limit(self, student: Model) -> int:
         examples = chain(self.rows, student.run.examples("test") if student.run else ())
@@ -125,13 +122,22 @@ class Calibrator:
                 f"cascade: {cascade.student.name} gives no log-probabilities, so it has no confidence. "
                 "For a server, set eval.request.logprobs=true."
             )
-        is_right, is_teacher_right = self._judged(ours, theirs)
+        our_scores, their_scores = self._scores(ours, theirs)
+        is_right, is_teacher_right = our_scores >= self._min_score, their_scores >= self._min_score
         has_truth = np.array([row.has_answer for row in rows.examples])
-        # A mistake that the teacher makes too is not the student's to answer for.
-        is_excused = has_truth & ~is_teacher_right & (not isinstance(self.teacher, str))
-        is_wrong = ~is_right & ~(is_excused & np.array([answer.stopped for answer in theirs]))
+        # A mistake that the teacher makes too is not the student's to answer for. An unscored row is no excuse.
+        is_excused = has_truth & (their_scores < self._min_score) & ~np.isnan(our_scores)
+        is_excused &= np.array([answer.stopped and not isinstance(self.teacher, str) for answer in theirs])
+        if is_excused.mean() > 1 - LEAST_TEACHERS_ACCURACY:
+            raise InputError(
+                f"cascade: the teacher is right on only {is_teacher_right.sum():,} of {len(rows):,} calibration rows, "
+                f"by {self.quality.gate.metric} of {self._min_score:g} or more. Check it, and cascade.min_score."
+            )
+        is_wrong = ~is_right & ~is_excused
         confidences = np.array([answer.confidence for answer in answers], dtype=float)
         threshold = learn_then_test(confidences, is_wrong, margin)
+        is_kept = confidences >= (np.inf if threshold is None else threshold)
+        threshold = threshold if is_kept.any() else None
 
         def point(at: float | None) -> Point:
             kept = confidences >= (np.inf if at is None else at)
@@ -141,7 +147,7 @@ class Calibrator:
             )
 
         points = list(map(point, [None, *THRESHOLDS]))
-        shares = np.linspace(1, 0, CURVE_POINTS + 1)
+        shares, sizes = np.linspace(1, 0, CURVE_POINTS + 1), self.chosen.group_sizes
         curve = [min(points, key=lambda each: abs(each.teacher_share - share)) for share in shares]
         return Calibration(
             threshold=threshold,
@@ -154,6 +160,8 @@ class Calibrator:
             against_teacher=not has_truth.all(),
             rows=len(rows),
             chosen=point(threshold),
+            both_wrong=float(np.mean(is_kept & ~is_right & is_excused)),
+            loss_with_repeats=float(np.average(is_kept & is_wrong, weights=[sizes[row.id] for row in rows.examples])),
             curve=list(dict.fromkeys(curve)),
             reliability=_reliability(confidences, is_right),
             confidence_quantiles=quantiles_of(answer.confidence for answer in answers),
@@ -170,8 +178,8 @@ class Calibrator:
             raise RunError(f"cascade: the teacher gave no whole answer to {lost:,} of {len(rows):,} calibration rows.")
         return answers
 
-    def _judged(self, ours: Sequence[Outcome], theirs: Sequence[Prediction]) -> list[np.ndarray]:
-        """Says for each model which rows it has right. For a row with no true answer, the teacher's counts."""
+    def _scores(self, ours: Sequence[Outcome], theirs: Sequence[Prediction]) -> list[np.ndarray]:
+        """Returns each model's scores, with NaN for none. For a row with no true answer, the teacher's counts."""
         cases = [
             outcome
             if outcome.example.has_answer
@@ -186,8 +194,13 @@ class Calibrator:
         is_known = np.array(
             [row.example.has_answer or answer.stopped for row, answer in zip(ours, theirs, strict=True)]
         )
-        scores = (np.array([score.value for score in each.sides[0]], dtype=float) for each in scored)
-        return [is_known & (each >= self._min_score) for each in scores]
+        scores = np.array([[score.value for score in each.sides[0]] for each in scored], dtype=float)
+        if (
+            self.config.cascade.min_score is None
+            and not np.isin(scores[~np.isnan(scores)], self.quality.metric.bounds).all()
+        ):
+            raise self._no_min_score()
+        return list(np.where(is_known, scores, np.nan))
 
     def _costs(self, students: Sequence[Prediction], sent: Sequence[Prediction]) -> tuple[float, float | None]:
         """Returns the seconds and the price of 1,000 prompts."""

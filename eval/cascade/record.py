@@ -48,6 +48,8 @@ class Calibration:
     against_teacher: bool  # some rows had no true answer, so quality there is agreement
     rows: int
     chosen: Point
+    both_wrong: float  # the share that the student keeps and gets wrong where the teacher does too, which is no loss
+    loss_with_repeats: float  # with each row counted as often as it or a related one was given
     curve: list[Point]
     reliability: list[Bin]
     confidence_quantiles: list[float]
@@ -67,14 +69,23 @@ class Calibration:
         return sum(each.rows * abs(each.accuracy - each.confidence) for each in self.reliability) / max(total, 1)
 
     @property
-    def summary(self) -> str:
-        if self.threshold is None or self.chosen.teacher_share == 1:
-            return f"On {self.rows:,} calibration rows, no threshold was safe enough to let the student answer."
-        return (
-            f"The student answers at a confidence of {self.threshold:.6g} or more, which is "
+    def summary(self) -> list[str]:
+        if self.threshold is None:
+            found = f"On {self.rows:,} calibration rows, no threshold was safe enough to let the student answer."
+            return [f"{found} It answers nothing, so the verdict says nothing of the student."]
+        lines = [
+            f"The student answers where its confidence is at least {self.threshold:.6g}, as on "
             f"{1 - self.chosen.teacher_share:.1%} of {self.rows:,} calibration rows. With 95% confidence, it keeps and "
-            f"gets wrong at most {self.margin * 100:g}% of prompts like those."
-        )
+            f"gets wrong at most {self.margin * 100:g}% of distinct prompts like those."
+        ]
+        if self.both_wrong:
+            lines.append(f"That leaves out the {self.both_wrong:.1%} that it keeps and the teacher gets wrong too.")
+        if self.loss_with_repeats > self.margin:
+            lines.append(
+                f"Some of its mistakes are on prompts that recur. With every repeat counted, it keeps and gets wrong "
+                f"{self.loss_with_repeats:.1%} of the calibration rows, which is over the margin. Train on those."
+            )
+        return lines
 
     def drift(self, confidences: Iterable[float | None]) -> str | None:
         """Returns a warning if these confidences are spread unlike the calibration rows'. It keeps only counts."""
@@ -94,7 +105,7 @@ class Calibration:
             f"The student's confidences have drifted from the calibration rows': it was sure enough of "
             f"{kept / total:.0%} of these rows, and of {1 - self.chosen.teacher_share:.0%} of those. The guarantee "
             "doesn't hold for such prompts. To ask the teacher anew, run the training command with "
-            "cascade.data=A_SAMPLE_OF_THEM."
+            "cascade.recalibrate=A_SAMPLE_OF_THEM."
         )
 
 
@@ -104,5 +115,5 @@ def quantiles_of(confidences: Iterable[float | None], count: int = 200) -> list[
 
 
 def _rounded(confidence: float | None) -> float:
-    """Another batch gives slightly other digits, which must not count as drift where all are near 0 or 1."""
-    return round(confidence or 0, 4)
+    """Another batch gives slightly other digits, which must not count as drift where all are near 1."""
+    return float(f"{confidence or 0:.4g}")

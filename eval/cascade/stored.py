@@ -23,8 +23,9 @@ def calibration_of(name: str) -> Calibration | None:
     """Returns the calibration of the run that `name` is. Its model and its exports are the student alone."""
     if not (run := StoredRun.around(name)) or not run.is_cascade(name):
         return None
-    if not (calibration := Calibration.stored(run.checked(run.cascade))):
-        raise InputError(f"{run.cascade} is missing or damaged. Run the training command again to calibrate.")
+    calibration = Calibration.stored(run.checked(run.cascade))
+    if not calibration or calibration.margin != run.settings()["cascade"]["margin"]:
+        raise InputError(f"{run.cascade} is missing or out of date. Run the training command again to calibrate.")
     return calibration
 
 
@@ -36,7 +37,7 @@ def stored_cascade(student: Model, calibration: Calibration, config: Config, dev
             f"Run the training command again, or ask the student alone as {student.name}/model."
         )
     unsure = f"get the answer {teacher}" if isinstance(teacher, str) else f"go to {teacher.model.name}"
-    say("cascade", f"Prompts that the student is unsure of {unsure}.")
+    say("cascade", f"At a margin of {calibration.margin * 100:g}%, prompts that the student is unsure of {unsure}.")
     return Cascade(student.name, student, teacher, calibration.threshold, calibration.max_new_tokens)
 
 
@@ -44,7 +45,7 @@ def cascade_lines(run: StoredRun, results: Results) -> list[str]:
     """Returns what the terminal, the report and the model card say of a run's cascade, if it has one."""
     if not (calibration := Calibration.stored(run.cascade)):
         return []
-    return [calibration.summary, *filter(None, [_on_test_rows(run.eval, results, calibration)])]
+    return [*calibration.summary, *filter(None, [_on_test_rows(run.eval, results, calibration)])]
 
 
 def _on_test_rows(folder: Path, results: Results, calibration: Calibration) -> str | None:

@@ -8,7 +8,8 @@ from scipy import special
 
 MISS = 0.05  # the chance that the guarantee fails
 # From strict to lax, and fixed without the rows. Even steps in log-odds suit confidences that crowd near 1.
-THRESHOLDS: list[float] = [*special.expit(np.arange(120, -61, -1) / 10).round(8).tolist(), 0.0]
+_LOG_ODDS = np.concatenate([np.arange(120, -60, -1) / 10, np.arange(-6, -40, -0.5)])  # long answers lie far down
+THRESHOLDS = [*(float(f"{each:.7g}") for each in special.expit(_LOG_ODDS)), 0.0]
 
 
 def rows_needed(margin: float) -> int:

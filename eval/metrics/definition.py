@@ -71,7 +71,7 @@ class Aggregate:
     """How a metric of the whole set is computed from its rows' counts."""
 
     value: Callable[[Totals], Values]
-    extremes: Callable[[Counts, int], list[Counts]]  # rows that would move it most, given so many rows' totals
+    extremes: Callable[[Counts, int], list[Counts]]  # unseen rows that would move it most; they widen its interval
     sides: Callable[[Totals], list[Values]] | None = None  # where it is a difference, its two terms
 
 
@@ -81,18 +81,21 @@ class Unfit(Exception):
 
 @dataclass(frozen=True)
 class Metric:
-    """`score` takes an Outcome, and also what `setup` returned if there is one. None leaves a row unscored."""
+    """`score` takes an Outcome, and also what `setup` returned if there is one. None leaves a row unscored.
+
+    An answer that was cut off gets the lowest score where higher is better. Elsewhere it is scored as it stands.
+    """
 
     score: Callable[..., Score | float | None]
     higher_is_better: bool = True
-    bounds: tuple[float, float] = (0, 1)
-    binary: bool = False
+    bounds: tuple[float, float] = (0, 1)  # a score outside them is an error
+    binary: bool = False  # every score is 0 or 1, which allows narrower intervals
     needs: Need = "answer"
-    uses_reference: bool = False
+    uses_reference: bool = False  # it reads the row's answer, so it can measure a teacher or a cascade
     pools_references: bool = False  # rows with the same prompt are one case, with all their answers as references
     aggregate: Aggregate | None = None
     either_way: bool = False  # a gate's min or max says which way is better
-    surprise: float = 0  # for an unbounded score: how far off a row could easily be, though none was seen
+    surprise: float = 0  # for an unbounded score: its interval allows for an unseen row this far from the mean
     options: tuple[str, ...] = ()  # the gate keys that it takes
     setup: Callable[[Gate, Config], Any] | None = None
     check: Callable[[Sequence[Outcome], Any], None] | None = None  # of all its rows together, before any is answered

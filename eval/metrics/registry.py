@@ -1,9 +1,10 @@
 """Finding a metric by its name: a built-in one, or a user's function as FILE.py:NAME or MODULE:NAME."""
 
+import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
-from eval.metrics import corpus, cost, fair, form, judged, privacy, reference, rules, tools
 from eval.metrics.definition import Metric
 from retort.errors import InputError, suggest
 from retort.io.users_code import load_function
@@ -11,8 +12,8 @@ from retort.runs.stored import RENAMED_METRICS
 
 METRICS: dict[str, Metric] = {
     name: value
-    for module in (reference, corpus, form, rules, tools, judged, privacy, fair, cost)
-    for name, value in vars(module).items()
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)], "eval.metrics.")
+    for name, value in list(vars(importlib.import_module(module.name)).items())
     if isinstance(value, Metric)
 }
 

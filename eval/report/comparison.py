@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from data_prep.readers.records import as_text as cell_text
+from eval.cascade.record import Calibration
 from eval.report import charts
 from eval.report.page import template
 from eval.report.terminal import STYLES, plain_text
@@ -63,6 +64,10 @@ def sections(comparison: "RunComparison", is_shared: bool = False) -> list[Secti
             "Runs", ["run", "verdict", "validation loss", "steps", "training time", "tokens/s", "weights"], overview
         )
     ]
+    calibrations = {run.name: each for run in runs if (each := Calibration.stored(run.run.cascade))}
+    if calibrations:
+        shares = [[name, f"{c.margin:.1%}", f"{1 - c.chosen.teacher_share:.1%}"] for name, c in calibrations.items()]
+        found.append(Section("Gated as cascades", ["run", "margin", "answered by the student"], shares))
     if comparison.settings:
         rows = [
             [key, *(_setting(key, value, is_shared) for value in values)] for key, values in comparison.settings.items()

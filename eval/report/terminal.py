@@ -41,7 +41,7 @@ def show_gates(results: Results) -> None:
             say("gate", f"{name}: {remark}")
     if "forgetting" in results.shown:
         say("replay", forgetting(results.shown["forgetting"]))
-    if cost := results.cost.get("model"):
+    if (cost := results.cost.get("model")) and cost.p50 is not None:
         say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
 
 
@@ -64,7 +64,7 @@ def markdown_table(results: Results) -> str:
     ]
     if "forgetting" in results.shown:
         remarks.append(f"- {forgetting(results.shown['forgetting'])}")
-    if cost := results.cost.get("model"):
+    if (cost := results.cost.get("model")) and cost.p50 is not None:
         remarks.append(f"- Tokens an answer: {_percentiles(cost)}")
     return "\n\n".join(filter(None, [table, "\n".join(remarks), results.note]))
 

@@ -289,6 +289,11 @@ def _refuse_unfit_cascade(config: Config) -> None:
         raise InputError(
             "cascade.margin needs someone to ask. Set teacher.model, or a fixed answer in cascade.fallback."
         )
+    if config.teacher.principles:
+        raise InputError(
+            "A cascade would pass on the teacher's drafts, which may break teacher.principles. Leave out one of the "
+            "two, or give the cascade a fixed answer in cascade.fallback."
+        )
     if config.teacher.batch:
         raise InputError("cascade.margin needs a teacher that answers at once, so not teacher.batch.")
 

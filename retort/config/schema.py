@@ -519,8 +519,10 @@ class CascadeConfig:
     wrong."""
     data: Annotated[Annotated[float, Field(gt=0, lt=1)] | str, Field(union_mode="left_to_right")] = 0.1
     """The rows that set the threshold: a fraction of `data.path`, or a file. They need no answers."""
+    recalibrate: str | None = None
+    """A file of newer prompts to set the threshold on, in place of `cascade.data`. The run stays the same."""
     min_score: float | None = None
-    """The least score at which an answer counts as right. Default: the highest."""
+    """The least score at which an answer counts as right. Default: 1, for a metric that is 0 or 1."""
     fallback: str | None = None
     """A fixed answer for the prompts that the student is unsure of, in place of the teacher's."""
 
@@ -529,6 +531,10 @@ class CascadeConfig:
             raise ValueError("margin is not set, so the other keys would do nothing")
         if isinstance(self.data, str) and re.fullmatch(r"[-\d.]+%?", self.data):
             raise ValueError("data is a file, or a fraction between 0 and 1")
+
+    @property
+    def file(self) -> str | None:
+        return self.recalibrate or (self.data if isinstance(self.data, str) else None)
 
     @property
     def share(self) -> float:

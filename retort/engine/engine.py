@@ -65,7 +65,7 @@ class Engine(ABC):
         model.train(model.training)  # PEFT leaves new modules in train mode beside a base in eval mode
 
     def logprobs(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[int, NDArray[np.float32]]]:
-        """Yields each sequence's index with the log-probabilities of its supervised tokens, in eval mode."""
+        """Yields this rank's sequences by index, with the log-probabilities of their supervised tokens in eval mode."""
         with self.mode(training=False):
             for pack in self.packs(sequences):
                 logprobs = self._logprobs(pack).cpu().numpy()

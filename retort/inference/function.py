@@ -68,7 +68,7 @@ class FunctionModel:
 
     @cached_property
     def _code(self) -> list[str]:
-        return list(map(file_digest, source_files(self._path)))
+        return list(map(file_digest, source_files(self._path).values()))
 
     @cached_property
     def _callable(self) -> Any:

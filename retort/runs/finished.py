@@ -60,7 +60,7 @@ class Finished:
 def inputs_of(config: Config) -> str | None:
     """Returns a digest of every file, folder and hub model that the config names, or None if it can't tell them all."""
     gates = [gate for gate in (*config.eval.gates.values(), *config.teacher.filters.values()) if gate]
-    files = [*config.data.path, config.data.validation, config.data.test, config.cascade.data, *config.replay.path]
+    files = [*config.data.path, config.data.validation, config.data.test, config.cascade.file, *config.replay.path]
     files += [name for gate in gates for name in (gate.data, gate.labels) if name and name != "replay"]
     if any(":" in gate.metric for gate in gates) or not all(_matches(name) for name in files if isinstance(name, str)):
         return None  # a metric's code may import anything, and a data set on the hub may have changed
@@ -97,7 +97,7 @@ def _version(source: ModelSource) -> Any:
     if source.url:
         return name
     if names_a_function(name):
-        return list(map(file_digest, source_files(Path(name.rpartition(":")[0]).expanduser())))
+        return list(map(file_digest, source_files(Path(name.rpartition(":")[0]).expanduser()).values()))
     if (path := Path(name).expanduser()).exists():
         return [str(path.resolve()), *_listing(path)]
     from huggingface_hub import hf_hub_download

@@ -116,6 +116,16 @@ def test_a_student_learns_from_its_own_answers_and_a_stopped_run_resumes_exactly
     assert same(weights(Path("whole/model")), weights(Path("stopped/model")))
 
 
+def test_a_sweep_over_the_objective_names_no_winner(finished_run, model_folder, capsys):
+    rows = tiny.write_rows("rows.jsonl", [{"prompt": row["prompt"]} for row in tiny.colour_rows(230)[200:]])
+    job = [f"model.name={model_folder}", f"data.path={rows}", f"teacher.model={finished_run}", "train.max_steps=1"]
+    train(
+        ["--multirun", *job, IMPROVED, "teacher.max_new_tokens=6", "eval.max_new_tokens=6", "teacher.on_policy=0,0.5"]
+    )
+    said = capsys.readouterr().out
+    assert ("don't compare" in said, "winner" in said) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -53,10 +53,15 @@ def test_a_function_gets_batches_and_is_asked_again_only_when_its_code_or_revisi
     assert sum(map(len, calls())) == 200
     assert main([*by_function, "teacher.revision=2", "out=revised"]) == 0
     assert sum(map(len, calls())) == 400
-    Path("helper.py").write_text(f"COLOURS = {tiny.COLOURS}  # edited")
+    Path("helper.py").write_text("from tables.more import COLOURS")
+    Path("tables").mkdir()
+    Path("tables/more.py").write_text(f"COLOURS = dict.fromkeys({list(tiny.COLOURS)}, 'pink')")
     assert main([*by_function, "out=run"]) == 2
     assert main([*by_function, "out=edited"]) == 0
-    assert sum(map(len, calls())) == 600
+    assert {answer["content"] for answer in taught("edited").values()} == {"pink"}
+    Path("tables/more.py").write_text(f"COLOURS = dict.fromkeys({list(tiny.COLOURS)}, 'purple')")
+    assert main([*by_function, "out=again"]) == 0
+    assert {answer["content"] for answer in taught("again").values()} == {"purple"}
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,15 @@ def test_a_critic_checks_worded_rules_and_one_that_cant_read_stops_the_run(disti
     assert all(row["messages"][-1]["content"].islower() for row in rows_of(folder / "train.jsonl"))
     distill("teacher.principles=rules.md", out="checked", exits=1)
     assert "got a plain control case wrong" in capsys.readouterr().err
+    teacher.reply = lambda body: "Hm." if len(body["messages"]) > 1 else colour(body)
+    distill("teacher.principles=rules.md", "eval.judge_controls=false", "cache_dir=new", out="silent", exits=1)
+    assert "the critic gave no verdict" in capsys.readouterr().err
+
+
+def test_a_filter_that_needs_an_answer_is_refused_before_prompts_with_none_are_written(distill, writer, capsys):
+    settings = ["teacher.topics=weather", "teacher.filters.right={metric:exact_match,min:1}"]
+    distill(*SYNTHESIZE, *settings, exits=2)
+    assert ("teacher.filters.right" in capsys.readouterr().err, writer.requests) == (True, [])
 
 
 @pytest.mark.parametrize(

@@ -206,6 +206,61 @@ def test_rows_are_split_off_for_calibration_and_a_row_too_private_to_send_stays_
     assert [bool(re.search("4111|bloggs", asked(body))) for body in server.requests] == [False]
 
 
+def test_a_files_rows_are_asked_with_the_system_prompt_and_kept_from_model_written_rows(model_folder):
+    rows = [row | {"system": "Name the colour."} for row in ROWS[:60]]
+    job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('rows.jsonl', rows)}", *TRAINING, ACCURATE]
+    job += ["train.max_steps=1", "teacher.synthesize=1", "teacher.task=Colours.", "teacher.topics=sky", "out=run"]
+    with serving(lambda body: ROWS[100]["prompt"] if "Write a" in asked(body) else colour(body)) as server:
+        assert train([*job, f"teacher.url={server.url}"]) == 3
+        server.requests.clear()
+        file = tiny.write_rows("new.jsonl", [{"prompt": f"a {ROWS[100]['prompt']}"}, *bare(ROWS[101:141])])
+        train([*job, f"teacher.url={server.url}", "cascade.margin=0.1", f"cascade.data={file}"])
+    assert [body["messages"][0]["content"] for body in server.requests] == ["Name the colour."] * 40
+    assert read_json(Path("run/cascade.json"))["threshold"] is None
+
+
+def test_a_graded_metric_needs_a_least_score_and_a_broken_calibration_leaves_no_threshold(job, capsys):
+    Path("mine.py").write_text("def near(outcome): return 0.97 if outcome.answer == outcome.reference else 0.1")
+    job += [
+        "eval.gates.accurate.metric=mine.py:near",
+        f"cascade.recalibrate={tiny.write_rows('true.jsonl', ROWS[900:])}",
+    ]
+    assert train(job) == 2
+    assert "cascade.min_score is not set" in capsys.readouterr().err
+    assert train(["predict", "run", "test.jsonl", "out.jsonl", "eval.trust_run=true"]) == 2
+    assert train([*job, "cascade.min_score=0.99"]) == 2
+    assert "the teacher is right on only 0 of 200" in capsys.readouterr().err
+    assert train([*job, "cascade.min_score=0.9"]) in (0, 3)
+    assert 0 < read_json(Path("run/cascade.json"))["chosen"]["teacher_share"] < 1
+
+
+def test_mistakes_on_a_prompt_that_recurs_are_pointed_out(job, capsys):
+    answers = alone([row["prompt"] for row in ROWS[900:]])
+    wrong = next(row for row, answer in zip(ROWS[900:], answers, strict=True) if answer.text != row["completion"])
+    file = tiny.write_rows("hot.jsonl", bare([*ROWS[900:], *[wrong] * 200]))
+    train([*job, "cascade.margin=0.4", f"cascade.recalibrate={file}"])
+    found = read_json(Path("run/cascade.json"))
+    assert found["loss_with_repeats"] == pytest.approx((200 * found["chosen"]["loss"] + 200) / 400)
+    assert "which is over the margin" in capsys.readouterr().out
+    assert "Gated as cascades" in repr(retort.compare("run", shutil.copytree("run", "copy")))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["teacher.principles=teach.py"], "may break teacher.principles"),
+        (["cascade.fallback=rde", "cascade.recalibrate=true.jsonl"], "Did you mean red?"),
+        (["cascade.fallback=red"], "each row needs its true answer"),
+        (["cascade.data=1.5"], "a fraction between 0 and 1"),
+        (["eval.gates.more={metric:exact_match,vs:labels_alone}"], "needs teacher.compare_labels_alone=true"),
+    ],
+)
+def test_a_cascade_that_cant_work_is_refused(job, changes, message, capsys):
+    tiny.write_rows("true.jsonl", ROWS[900:])
+    assert train([*job, *changes]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_a_fixed_answer_can_take_the_teachers_place(model_folder):
     job = [
         f"model.name={model_folder}",

@@ -61,8 +61,20 @@ OTHER_VALUES = {
         **{"select": "best", "kl_weight": 1, "kl_temperature": 2},
         **dict.fromkeys(["revision", "template", "four_bit", "vote_on", "key_env", "concurrency", "timeout"]),
         **dict.fromkeys(["max_lost", "batch", "input_price", "output_price", "budget"]),
+        **{
+            "on_policy": (0.2, 0.5),
+            "on_policy_beta": (0, 0.5),
+            "cross_entropy": False,
+            "labels": (False, "[a,b]", "other.txt"),
+        },
+        **{"show_labels": True, "examples": 1, "synthesize": 2, "task": "b", "topics": "a", "revisions": (0, 1)},
+        **{"principles": "other.txt", "writer": "judge"},
+        **dict.fromkeys(["choose_label", "trial_rows", "compare_labels_alone"]),
     },
+    "cascade": {"data": 0.2, "margin": None, "recalibrate": None, "min_score": None, "fallback": None},
 }
+ON_POLICY = ("teacher.on_policy", "teacher.cross_entropy")
+OTHER_KEYS = {"model", "seed", "eval", "export", "wandb", "name", "out", "cache_dir", "device", "devices", "dry_run"}
 
 
 def test_every_setting_that_decides_the_weights_is_in_the_identity(job, base):
@@ -70,16 +82,25 @@ def test_every_setting_that_decides_the_weights_is_in_the_identity(job, base):
     job += ["fairness=group", "fairness.augment=true", "data.group=a", "replay.path=rows.jsonl", "teacher.samples=2"]
     job += ["teacher.model=a", "teacher.url=http://localhost:1/v1", "teacher.filters.safe={metric:safety,min:1}"]
     job += ["eval.judges=judge", "eval.models.judge={model:a,url:'http://localhost:1/v1'}"]
+    Path("rules.txt").write_text("Be kind.")
+    job += [
+        "teacher.synthesize=1",
+        "teacher.task=a",
+        "teacher.principles=rules.txt",
+        "cascade.margin=0.1",
+        "cascade.fallback=a",
+    ]
     changes = ["seed=0", "seed=1", "eval.models.judge.model=b"]
+    assert {field.name for field in fields(compose(job))} == OTHER_VALUES.keys() | OTHER_KEYS
     for section, keys in OTHER_VALUES.items():
         assert set(keys) == {field.name for field in fields(getattr(compose(job), section))}
         listed = {key: values if isinstance(values, tuple) else [values] for key, values in keys.items()}
         changes += [f"{section}.{key}={value}" for key in listed for value in listed[key] if value is not None]
 
     def folder(change):
-        config = compose(
-            [*(each for each in job if (each, change) != ("fairness=group", "fairness.name=paired")), change]
-        )
+        left_out = "fairness=group" if change == "fairness.name=paired" or change.startswith(ON_POLICY) else None
+        needed = ["teacher.on_policy=0.5", "teacher.kl_weight=1"] * change.startswith(ON_POLICY)
+        config = compose([*(each for each in job if each != left_out), *needed, change])
         return RunFolder.locate(config, base, Distillation.of(config, base, Device("cpu", "fp32")).identity).path
 
     folders = {folder(change): change for change in changes}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from retort.config.schema import Config
 from retort.errors import Exit
 from retort.example import Example, Message
+from retort.inference.cascade import CascadePrediction
 from retort.io.console import complain, console, printable, say
 from retort.tokenization.replies import with_calls
 from train.predictor import Predictor
@@ -34,6 +35,8 @@ def chat(name: str, config: Config) -> Exit:
                 continue
             text = with_calls(reply.text, reply.tool_calls)
             console.print(printable(text) + " [cut off]" * (not reply.stopped), soft_wrap=True)
+            if isinstance(reply, CascadePrediction):
+                say("", f"answered by the {reply.answered_by}" + f", as it is {reply.note}" * bool(reply.note), "dim")
             history = example.answered(text).messages if remembers else opening
     return Exit.DONE
 

@@ -145,12 +145,16 @@ def _show(ranked: list[Trial], page: Path) -> None:
         table.add_row(place, printable(trial.label), loss, trial.result, printable(folder))
     console.print(table)
     if len({_yardstick(trial.folder) for trial in ranked if trial.folder and trial.is_trained}) > 1:
-        say("sweep", "These runs differ in their validation rows or tokens, so their losses don't compare.", "yellow")
+        note = "These runs differ in their validation rows, tokens or objectives, so their losses don't compare."
+        say("sweep", note, "yellow")
     elif (best := ranked[0]).folder and math.isfinite(best.loss):
         say("winner", f"{best.label}, by its validation loss. Its verdict is {best.result}: {best.folder.path}", "bold")
 
 
-def _yardstick(folder: RunFolder) -> tuple[str, str | None]:
+def _yardstick(folder: RunFolder) -> str:
+    """Returns a digest of all that the scale of a validation loss depends on."""
     rows = (folder.teacher if is_complete(folder.teacher) else folder.data) / "validation.jsonl"
     provenance = Provenance.read(folder.model)
-    return file_digest(rows), provenance.tokenizer_fingerprint if provenance else None
+    objective = [folder.identity.get(f"teacher.{key}") for key in ("on_policy", "on_policy_beta", "cross_entropy")]
+    objective += [folder.identity.get(f"teacher.{key}") for key in ("kl_weight", "kl_temperature") if any(objective)]
+    return digest([file_digest(rows), provenance and provenance.tokenizer_fingerprint, objective])
