@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from retort.io.files import read_json
-from tests.support import slurm
-from tests.support.runs import busy_job, metrics, steps_taken, wait_for, weights
+from tests.support import slurm, tiny
+from tests.support.runs import IMPROVED, busy_job, metrics, steps_taken, wait_for, weights
 from train.__main__ import main
 
 pytestmark = pytest.mark.slurm
@@ -53,3 +53,14 @@ def test_the_request_grows_with_the_gpus_and_sbatchs_options_override_it(options
     said = Path("job.log").read_text()
     assert f" Mem={gib * 1024} GRES=" in said
     assert f"Nodes=1 CPUs={cpus} Tasks=1" in said
+
+
+def test_a_sweep_runs_as_an_array_and_its_last_task_names_the_winner(model_folder):
+    job = [f"model.name={model_folder}", f"data.path={tiny.write_rows('rows.jsonl', tiny.colour_rows(40))}", IMPROVED]
+    job += ["device=cpu", "train.max_steps=4", "train.learning_rate=1e-5,3e-3"]
+    with slurm.cluster() as cluster:
+        id = cluster.submit("--array=0-1", "--output=task-%a.log", SCRIPT, "-m", *job)
+        assert [cluster.ended(f"{id}_{task}")["ExitCode"] for task in (1, 0)] == ["0:0", "0:0"]
+    logs = [Path(f"task-{task}.log").read_text() for task in (0, 1)]
+    assert [log.count("verdict  PASS") for log in logs] == [1, 1]
+    assert "winner   train.learning_rate=0.003" in "".join(logs)
