@@ -59,8 +59,7 @@ def _given_labels(config: Config) -> list[str]:
 
 def _labels_among(rows: Sequence[Example], config: Config) -> list[str]:
     """Returns none where a right answer may be worded otherwise, or may be one that no row has."""
-    gates = [*config.eval.gates.values(), *config.teacher.filters.values()]
-    shows_working = config.teacher.vote_on or any(gate and gate.metric == "final_answer" for gate in gates)
+    shows_working = config.teacher.vote_on or any(gate.metric == "final_answer" for gate in config.gates_and_filters)
     counts = Counter(map(answer_of, rows))
     if shows_working or len(rows) < FEWEST_FOR_LABELS or len(counts) < 2 or not are_short(rows):
         return []

@@ -63,12 +63,11 @@ def compose_for_run(name: str, arguments: Sequence[str], settings: Settings = No
     run, pairs, settings = StoredRun.named(name), [_split(each) for each in arguments], _plain(settings or {})
     lent, is_cascade = run.recipe_for_gates(), run.is_cascade(name)
     recipe = {"data": lent["data"], "eval": {"max_new_tokens": lent["eval"].get("max_new_tokens")}}
-    if is_cascade:  # these gates may have shown that answers aren't labels; they are never run
-        gates = {
-            name: gate for name, gate in lent["eval"]["gates"].items() if gate and gate["metric"] == "final_answer"
-        }
+    if is_cascade:
         recipe |= {"teacher": lent["teacher"] | {"budget": None}, "cache_dir": lent["cache_dir"]}
-        recipe["eval"]["gates"] = {name: {"metric": "final_answer", "min": 0} for name in gates}
+        # Such a gate is not run here, but it tells the teacher's briefing that answers are not labels.
+        if any(gate and gate["metric"] == "final_answer" for gate in lent["eval"]["gates"].values()):
+            recipe["eval"]["gates"] = {"worked": {"metric": "final_answer", "min": 0}}
     config = _composed(escaped(recipe), pairs, settings)
     pairs += [(key, str(value)) for key, value in settings.items()]
     return config if config.eval.trust_run else _untrusting(config, run, pairs, is_cascade)

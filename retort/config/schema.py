@@ -65,6 +65,7 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+ROLES = ("base", "teacher", "commonest", "shuffled", "student", "labels_alone")  # that `vs` can name
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
@@ -667,6 +668,19 @@ class Config:
     dry_run: bool = False
     """Show rows, lengths, trainable parameters, the [memory plan](memory.md) and examples; load no weights, write
     nothing."""
+
+    @property
+    def gates_and_filters(self) -> list[Gate]:
+        return [gate for gate in (*self.eval.gates.values(), *self.teacher.filters.values()) if gate]
+
+    @property
+    def other_models(self) -> dict[str, ModelSource]:
+        """Every model that the job may load or ask besides its base, by the name or the key that it has here."""
+        names = {*self.eval.judges, self.teacher.writer}
+        names.update(name for gate in self.gates_and_filters for name in (gate.vs, *gate.judges))
+        found = {name: ModelSource(model=name) for name in sorted(filter(None, names)) if name not in ROLES}
+        asks_teacher = self.teacher.is_set and not self.teacher.batch
+        return found | self.eval.models | ({"teacher.model": self.teacher} if asks_teacher else {})
 
 
 def as_plain(value: Any) -> Any:

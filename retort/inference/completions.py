@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -172,9 +173,15 @@ def _prediction(id: str, reply: dict[str, Any]) -> Prediction:
     apart = _text(message.get("reasoning_content") or message.get("reasoning"), "text")
     reasoning = (apart or _text(content, "thinking") or _text(content, "reasoning") or inline).strip()
     answer = Prediction(id, text, ending in STOPPED, tokens, calls_of(message), reasoning, prompt_tokens=prompt_tokens)
-    scored = (choice.get("logprobs") or {}).get("content") if answer.stopped else None
-    confidence = math.exp(min(0, sum(token["logprob"] for token in scored))) if scored else None
-    return replace(answer, flagged_as_refusal=bool(refusal), confidence=confidence)
+    return replace(answer, flagged_as_refusal=bool(refusal), confidence=_confidence(choice) if answer.stopped else None)
+
+
+def _confidence(choice: dict[str, Any]) -> float | None:
+    """Returns the probability of the whole answer, if the server gave its tokens' in OpenAI's form."""
+    with suppress(LookupError, TypeError):
+        if tokens := choice["logprobs"]["content"]:
+            return math.exp(min(0, sum(token["logprob"] for token in tokens)))
+    return None
 
 
 def _count(value: Any) -> int | None:

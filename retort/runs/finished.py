@@ -25,7 +25,6 @@ from retort.runs.checksums import Checksums
 
 FILE = "finished.json"
 NOT_OUTPUTS = (FILE, ".lock", "wandb")
-ROLES = ("base", "teacher", "commonest", "shuffled", "student", "labels_alone")  # that `vs` can name
 
 
 @dataclass(frozen=True)
@@ -59,16 +58,12 @@ class Finished:
 
 def inputs_of(config: Config) -> str | None:
     """Returns a digest of every file, folder and hub model that the config names, or None if it can't tell them all."""
-    gates = [gate for gate in (*config.eval.gates.values(), *config.teacher.filters.values()) if gate]
+    gates = config.gates_and_filters
     files = [*config.data.path, config.data.validation, config.data.test, config.cascade.file, *config.replay.path]
     files += [name for gate in gates for name in (gate.data, gate.labels) if name and name != "replay"]
     if any(":" in gate.metric for gate in gates) or not all(_matches(name) for name in files if isinstance(name, str)):
         return None  # a metric's code may import anything, and a data set on the hub may have changed
-    rivals = {*config.eval.judges, *(name for gate in gates for name in (gate.vs, *gate.judges) if name)}
-    rivals |= {config.teacher.writer} if config.teacher.writer else set()
-    models = [ModelSource(model=config.model.name, revision=config.model.revision), *config.eval.models.values()]
-    models += [ModelSource(model=name) for name in sorted(rivals - {*ROLES, *config.eval.models})]
-    models += [config.teacher] if config.teacher.is_set and not config.teacher.batch else []
+    models = [ModelSource(model=config.model.name, revision=config.model.revision), *config.other_models.values()]
     settings = {key: value for key, value in as_plain(config).items() if key not in ("out", "cache_dir")}
     with suppress(OSError, ValueError, InputError):
         named = {name: [file_digest(path) for path in _matches(name)] for name in set(strings(settings))}

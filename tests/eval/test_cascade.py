@@ -291,8 +291,11 @@ def test_the_documented_client_decides_as_retort_does_against_a_real_server(job)
         from openai import OpenAI
 
         student = OpenAI(base_url=f"{server.url}/v1", api_key=server.endpoint.key)
-        for row in (row for row in gated if abs(row["confidence"] - threshold) > 0.01):
+        for row in (row for row in gated if abs(row["confidence"] / threshold - 1) > 0.02):
             messages = [{"role": "user", "content": row["prompt"]}]
             answer = client["students_answer"](student, "gguf", messages, "served/cascade.json")
             assert answer == (row["prediction"] if row["answered_by"] == "student" else None)
+    settings = ["teacher.model=teach.py:teach", "cascade.margin=0.05", "cascade.data=prompts.jsonl", "out=gguf"]
+    assert evaluate(["eval.model=served/export/model.gguf", *settings]) == 0
+    assert read_json(Path("gguf/cascade.json"))["threshold"] == pytest.approx(threshold, rel=0.15)
     assert {row["answered_by"] for row in gated} == {"student", "teacher"}

@@ -4,14 +4,11 @@ from pathlib import PurePath
 
 import huggingface_hub
 
-from eval.baselines import BASELINES
-from eval.gates import BASE
 from eval.rows import REPLAY
-from retort.config.schema import Config, ModelSource, is_url
+from retort.config.schema import Config, is_url
 from retort.errors import Exit, RunError, first_line
 from retort.inference.models import LocalModel
 from retort.inference.resolve import resolve_model
-from retort.inference.teacher import TEACHER
 from retort.io.console import say
 from retort.io.sources import resolve_sources
 from retort.model.base import BaseModel
@@ -23,17 +20,12 @@ SMALL_FILES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".npy"}
 
 def download(config: Config) -> Exit:
     """Resolving a name fetches its data set, adapter, config or tokenizer, which leaves the bases' weights."""
-    device, teacher = Device("cpu", "fp32"), config.teacher
-    gates = [gate for gate in [*config.eval.gates.values(), *teacher.filters.values()] if gate]
+    device, gates, sources = Device("cpu", "fp32"), config.gates_and_filters, config.other_models
     resolve_sources("replay.path", config.replay.path, "train")
     files = [name for gate in gates for name in (gate.data, gate.labels) if name and name != REPLAY]
     resolve_sources("eval.gates", files, "test")
+    resolve_sources("cascade.data", list(filter(None, [config.cascade.file])), "test")
 
-    names = {*config.eval.judges, *(name for gate in gates for name in (gate.vs, *gate.judges) if name)}
-    sources = {
-        name: ModelSource(model=name) for name in sorted(names - {BASE, TEACHER, *BASELINES})
-    } | config.eval.models
-    sources |= {"teacher.model": teacher} if teacher.is_set and not teacher.batch else {}
     on_disk = {key: source for key, source in sources.items() if not source.url and not is_url(source.model or "")}
     models = [resolve_model(key, source, config, device) for key, source in on_disk.items()]
     bases = [BaseModel.resolve(config.model), *(model.base for model in models if isinstance(model, LocalModel))]
