@@ -159,7 +159,10 @@ class Job:
         self.folder.store(self.folder.data, planned.data.write)
         data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
         replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
-        return self._inputs(data, replay) if self._asks_models else planned
+        inputs = self._inputs(data, replay) if self._asks_models else planned
+        if len(inputs.steps) != len(planned.steps):
+            say("plan", f"With these rows, it is {len(inputs.steps):,} updates")
+        return inputs
 
     def finish(self, inputs: TrainingInputs, tracker: Tracker) -> RunResult:
         config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters

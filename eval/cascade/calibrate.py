@@ -70,7 +70,7 @@ class Calibrator:
     def cascade(self, student: Model, folder: RunFolder) -> tuple[Cascade, Calibration]:
         """Calibrates, unless the folder's cascade.json was made from the same models, rows and settings."""
         limit = self.config.eval.max_new_tokens or self._token_limit(student)
-        cascade = Cascade("the cascade", student, self.teacher, None, limit)
+        cascade = Cascade(f"{student.name}, in a cascade", student, self.teacher, None, limit)
         wanted, teacher = self.config.cascade, self.config.teacher
         settings = [
             wanted.margin,
@@ -137,7 +137,6 @@ class Calibrator:
         confidences = np.array([answer.confidence for answer in answers], dtype=float)
         threshold = learn_then_test(confidences, is_wrong, margin)
         is_kept = confidences >= (np.inf if threshold is None else threshold)
-        threshold = threshold if is_kept.any() else None
 
         def point(at: float | None) -> Point:
             kept = confidences >= (np.inf if at is None else at)

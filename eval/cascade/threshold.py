@@ -1,4 +1,4 @@
-"""Learn-then-Test (Angelopoulos et al., 2021): the lowest threshold whose risk is shown to be within a margin."""
+"""Learn-then-Test (Angelopoulos et al., 2021): keeping the most rows at a risk shown to be within a margin."""
 
 import math
 
@@ -18,14 +18,16 @@ def rows_needed(margin: float) -> int:
 
 
 def learn_then_test(confidences: NDArray[np.float64], is_wrong: NDArray[np.bool_], margin: float) -> float | None:
-    """Returns None if even the strictest threshold can't be shown to be safe. A confidence of NaN is never kept.
+    """Returns None if no threshold that keeps a row can be shown to be safe. A confidence of NaN is never kept.
 
     The tests go in a fixed order and end at the first that fails, so they need no correction for their number.
     """
-    chosen = None
+    chosen, kept = None, 0
     for threshold in THRESHOLDS:
         losses = np.count_nonzero(is_wrong & (confidences >= threshold))
         if special.bdtr(losses, len(confidences), margin) > MISS:
             break
-        chosen = threshold
+        # Going lower for no further row would only trust prompts that are stranger than any seen.
+        if (count := int(np.count_nonzero(confidences >= threshold))) > kept:
+            chosen, kept = threshold, count
     return chosen

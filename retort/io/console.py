@@ -69,10 +69,13 @@ class _PlainProgress:
     def __init__(self, label: str, total: int | None, done: int) -> None:
         self.label, self.total, self.done, self.done_at_start = label, total, done, done
         self.started = self.shown = time.monotonic()
+        self.is_first = True
 
     def advance(self, amount: int, note: str) -> None:
         self.done += amount
         now = time.monotonic()
+        if self.is_first:  # it has waited for loading and warming up, which says nothing of the pace
+            self.is_first, self.started, self.shown, self.done_at_start = False, now, now, self.done
         first, most = PLAIN_LINE_SECONDS
         if now - self.shown < min(max(first, (now - self.started) / 10), most):
             return

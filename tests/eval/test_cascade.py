@@ -38,7 +38,7 @@ def confused(rows):
 @pytest.mark.parametrize(("margin", "needed"), [(0.05, 59), (0.02, 149), (0.01, 299)])
 def test_the_rows_needed_are_the_fewest_that_can_pass(margin, needed):
     assert rows_needed(margin) == needed
-    for count, expected in ((needed, 0), (needed - 1, None)):
+    for count, expected in ((needed, max(each for each in THRESHOLDS if each <= 0.9)), (needed - 1, None)):
         assert learn_then_test(np.full(count, 0.9), np.zeros(count, bool), margin) == expected
 
 
@@ -46,8 +46,9 @@ def test_the_threshold_is_the_last_that_an_exact_binomial_test_passes():
     rng = np.random.default_rng(0)
     confidences = np.append(rng.beta(4, 1, 500), np.nan)
     is_wrong = np.append(rng.random(500) > confidences[:-1], True)
-    chosen = THRESHOLDS.index(learn_then_test(confidences, is_wrong, 0.05))
-    losses = [int(is_wrong[confidences >= threshold].sum()) for threshold in THRESHOLDS[chosen : chosen + 2]]
+    chosen = learn_then_test(confidences, is_wrong, 0.05)
+    next_row = max(each for each in THRESHOLDS if each <= confidences[confidences < chosen].max())
+    losses = [int(is_wrong[confidences >= threshold].sum()) for threshold in (chosen, next_row)]
     assert [stats.binomtest(k, 501, 0.05, alternative="less").pvalue <= 0.05 for k in losses] == [True, False]
 
 
@@ -57,7 +58,7 @@ def test_the_guarantee_fails_in_at_most_one_in_twenty_calibrations(rows):
     rng, failures = np.random.default_rng(0), 0
     for _ in range(1000):
         confidences = rng.random(rows)
-        failures += (1 - learn_then_test(confidences, rng.random(rows) > confidences, 0.02)) ** 2 / 2 > 0.02
+        failures += (1 - (learn_then_test(confidences, rng.random(rows) > confidences, 0.02) or 1)) ** 2 / 2 > 0.02
     assert 0 < failures <= 50
 
 
@@ -181,7 +182,7 @@ def test_a_finished_run_is_calibrated_by_python_m_eval_and_a_mistake_of_both_is_
     students = alone([row["prompt"] for row in ROWS[900:]])
     lost = sum(row["completion"] == "red" != answer.text for answer, row in zip(students, ROWS[900:], strict=True))
     found = read_json(Path("new/cascade.json"))
-    assert (found["threshold"], found["chosen"]["loss"]) == (0, lost / 200)
+    assert (found["chosen"]["teacher_share"], found["chosen"]["loss"]) == (0, lost / 200)
 
 
 def test_rows_are_split_off_for_calibration_and_a_row_too_private_to_send_stays_with_the_student(model_folder):

@@ -225,7 +225,9 @@ def test_fair_support_works_with_qlora_self_replay_and_a_teacher():
             f"teacher.url={teacher.url}",
             "train.max_steps=3",
         ]
-        assert train([*job, "replay.max_new_tokens=30", "eval.max_new_tokens=4", "out=run"]) == 3
+        assert (
+            train([*job, "replay.max_new_tokens=30", "eval.max_new_tokens=4", "teacher.trial_rows=0", "out=run"]) == 3
+        )
     assert set(gates("run")) == {"accurate", "improved", "steady", "remembers"}
     assert all(row["messages"][1]["content"] for row in read_jsonl(Path("run/replay/train.jsonl")))
     assert all(row["fairness"] > 0 for row in read_jsonl(Path("run/metrics.jsonl")))
