@@ -35,8 +35,7 @@ class LoadedTeacher:
     def reads(self, turn: Example, answer: np.ndarray) -> TokenSequence:
         """Returns its own prompt, with its own template and system prompt, and then the student's tokens."""
         prompt = self.generator.encoder.prompt_ids(self.model.as_asked(turn))
-        ids = np.concatenate([prompt, answer]).astype(np.int32)
-        return TokenSequence(ids, (np.arange(len(ids)) >= len(prompt)).astype(np.float32))
+        return TokenSequence.answered(prompt, answer)
 
 
 TeacherLoader = Callable[[], AbstractContextManager[LoadedTeacher]]

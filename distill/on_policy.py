@@ -16,7 +16,7 @@ from retort.engine.engine import Engine
 from retort.engine.head import Chunk, Loss
 from retort.engine.packing import Pack
 from retort.engine.sampling import Request, Sampling
-from retort.engine.step import Step, loss_with
+from retort.engine.step import Step, loss_with, summed_cross_entropy
 from retort.example import Example
 from retort.tokenization.encoder import Encoded, TokenSequence
 
@@ -70,8 +70,7 @@ class OnPolicy:
         return self._weight
 
     def logged_loss(self, passes: Sequence[tuple[Pack, Tensor]], engine: Engine) -> Tensor:
-        cross_entropy = -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum()
-        return sum((term.weight * term.total for term in self._terms), cross_entropy)
+        return sum((term.weight * term.total for term in self._terms), summed_cross_entropy(passes, engine))
 
     def figures(self) -> dict[str, float]:
         return self._counts | {name: value for term in self._terms for name, value in term.figures().items()}
@@ -115,7 +114,5 @@ class OnPolicy:
         for example, request in zip(examples, requests, strict=True):
             answer = np.array(answers[request.index])
             answer[answer >= self.vocabulary] = engine.stops[0]
-            ids = np.concatenate([request.prompt, answer]).astype(np.int32)
-            weights = (np.arange(len(ids)) >= len(request.prompt)).astype(np.float32)
-            written.append(Encoded(example.id, (TokenSequence(ids, weights),)))
+            written.append(Encoded(example.id, (TokenSequence.answered(request.prompt, answer),)))
         return written

@@ -138,10 +138,11 @@ def _calibrator(
     if not config.cascade.file and not (run and (run.data / f"{CALIBRATION}.jsonl").exists()):
         raise InputError("cascade.data: this model has no rows split off for calibration. Name a file of prompts.")
     split_off = list(run.prepared_rows(CALIBRATION)) if run and not config.cascade.file else []
-    others += [*run.examples("train"), *run.examples("validation"), *run.replayed("train")] if run else []
+    trained = list(run.examples("train")) if run else []
+    others += [*trained, *run.examples("validation"), *run.replayed("train")] if run else []
     # Gates' own files may lack the system prompt that a run was tuned with, but they do get eval.system_file.
     gated = evaluation.gates[0].rows.examples
-    like = list(run.examples("train")) if run and not config.eval.system_file else gated
+    like = trained if run and not config.eval.system_file else gated
     if config.eval.system_file:
         split_off = list(
             Rows("", split_off).with_system(usual_system_prompt(like), usual_system_prompt(split_off)).examples

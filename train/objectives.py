@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from retort.engine.engine import Engine
 from retort.engine.head import Loss
 from retort.engine.packing import Pack
-from retort.engine.step import Step, Term, loss_with
+from retort.engine.step import Step, Term, loss_with, summed_cross_entropy
 from retort.tokenization.encoder import Encoded
 
 TermMaker = Callable[[], AbstractContextManager[Term]]
@@ -77,7 +76,7 @@ class CrossEntropy:
         return step.weight
 
     def logged_loss(self, passes: Sequence[tuple[Pack, Tensor]], engine: Engine) -> Tensor:
-        return -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum()
+        return summed_cross_entropy(passes, engine)
 
     def figures(self) -> dict[str, float]:
         return {name: value for term in self.terms for name, value in term.figures().items()}

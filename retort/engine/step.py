@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+from torch import Tensor
+
 from retort.engine.engine import Engine
 from retort.engine.head import ChunkLoss, Loss, cross_entropy
 from retort.engine.packing import Pack
@@ -61,3 +64,8 @@ def loss_with(terms: Sequence[Term]) -> Loss:
         return lambda chunk: sum((other(chunk) for other in others), own(chunk))
 
     return for_pack
+
+
+def summed_cross_entropy(passes: Sequence[tuple[Pack, Tensor]], engine: Engine) -> Tensor:
+    """Returns the weighted cross-entropy of the Packs that `forward_backward` gave."""
+    return -torch.stack([logprobs @ engine.tensor(pack.weights) for pack, logprobs in passes]).sum()

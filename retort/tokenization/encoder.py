@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from retort.example import Example, strings
@@ -23,6 +23,14 @@ class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]
     scale: float = 1  # of all its weights; at 0 its predictions are made, for a loss term to use, and not trained
+
+    @staticmethod
+    def answered(prompt: ArrayLike, answer: ArrayLike) -> "TokenSequence":
+        """Returns the prompt and then the answer, with only the answer supervised."""
+        prompt, answer = np.asarray(prompt, np.int32), np.asarray(answer, np.int32)
+        weights = np.zeros(len(prompt) + len(answer), dtype=np.float32)
+        weights[len(prompt) :] = 1
+        return TokenSequence(np.concatenate([prompt, answer]), weights)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -101,7 +109,9 @@ class Encoder:
     def encode_last_turn(self, example: Example) -> TokenSequence:
         turn = self.renderer.turn(example)
         self._omissions.check(example, turn.prompt, turn.answer)
-        return _answered(self._tokenize(turn.prompt), self._continuation(turn.prompt, turn.answer + turn.end))
+        return TokenSequence.answered(
+            self._tokenize(turn.prompt), self._continuation(turn.prompt, turn.answer + turn.end)
+        )
 
     def approximate(self, example: Example) -> TokenSequence:
         """Encodes the last turn for sizing and for probes, even where the template couldn't train it."""
@@ -109,7 +119,7 @@ class Encoder:
         try:
             return self.encode_last_turn(example)
         except TemplateMismatch:
-            return _answered(self.prompt_ids(example), self._tokenize(" ".join(strings(example.answer))))
+            return TokenSequence.answered(self.prompt_ids(example), self._tokenize(" ".join(strings(example.answer))))
 
     def reference(self, example: Example) -> str:
         """The last answer as the model should write it, with its tool calls and without its reasoning."""
@@ -148,10 +158,3 @@ class Encoder:
         kind = type(self.tokenizer)
         is_plain = all(getattr(kind, name) is getattr(TokenizersBackend, name) for name in ("encode", "_encode_plus"))
         return self.tokenizer.backend_tokenizer if is_plain and not self.tokenizer.split_special_tokens else None
-
-
-def _answered(prompt: list[int], answer: list[int]) -> TokenSequence:
-    ids = np.array(prompt + answer, dtype=np.int32)
-    weights = np.zeros(len(ids), dtype=np.float32)
-    weights[len(prompt) :] = 1
-    return TokenSequence(ids, weights)
