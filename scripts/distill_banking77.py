@@ -65,7 +65,7 @@ def _example(text: str) -> Example:
 def main() -> None:
     source, out = folders(__doc__)
     write_files(source, out)
-    results = {"labels_alone": labels_alone(out), "classify": distilled(out, "classify")}
+    results = {"labels_alone": labels_alone(out)} | {name: distilled(out, name) for name in ("classify", "propagate")}
     cascade(out)
     print(retort.compare(*(out / name for name in results)))
     show_table(["Student", "Exact match"], [[name, percent(gates["accurate"])] for name, gates in results.items()])

@@ -14,7 +14,8 @@ from eval.results import GateResult, Results
 from retort.io.files import read_jsonl
 from train.__main__ import main as train
 
-SMALL_MODEL = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, MIDDLE, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+SMALL_MODEL = f"model.name={SMALL}"
 INTENTS = 15
 HELD_OUT = ("validation", "test")  # defaults are chosen on the first
 TradeOff = tuple[Estimate, Estimate]  # the parity gap, and the accuracy

@@ -7,12 +7,11 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from experiment import SMALL_MODEL, fifteen_intents, folders, gates_of, percent, show_table
+from experiment import LARGE, SMALL_MODEL, fifteen_intents, folders, gates_of, percent, show_table
 
 from retort.io.files import write_jsonl
 
 LABELS_A_CLASS, NEW_PROMPTS = 5, 300
-WRITER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TASK = "Tell the intent of a customer's message to their bank."
 
 
@@ -28,7 +27,7 @@ def settings(source: Path, out: Path) -> list[str]:
     return [
         *(SMALL_MODEL, f"data.path={out}/labelled.jsonl", f"data.test={out}/test.jsonl", "data.validation=0"),
         *("data.near_duplicates=drop", "train.learning_rate=1e-3", "train.epochs=4", "teacher.keep_answers=true"),
-        *(f"teacher.model={out}/teacher.py:classify", f"teacher.writer={WRITER}", "teacher.max_new_tokens=48"),
+        *(f"teacher.model={out}/teacher.py:classify", f"teacher.writer={LARGE}", "teacher.max_new_tokens=48"),
         *(f"teacher.synthesize={NEW_PROMPTS}", f'teacher.task="{TASK}"', "teacher.compare_labels_alone=true"),
         "eval.gates.accurate={metric:exact_match,min:0.5}",
         "eval.gates.gain={metric:exact_match,vs:labels_alone}",
