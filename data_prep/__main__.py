@@ -9,14 +9,14 @@ from retort.io.console import say
 
 def _job(config: Config) -> Exit:
     # These take seconds, which --help and config errors shouldn't wait for.
+    from data_prep.job import resolve_job
     from data_prep.preview import show_examples
     from data_prep.stage import prepare
     from distill.stage import Distillation
-    from retort.model.base import BaseModel
     from retort.model.device import Device
     from retort.runs.folder import RunFolder
 
-    base = BaseModel.to_train(config.model)
+    config, base = resolve_job(config)
     distillation = Distillation.of(config, base, Device.choose())
     folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
     data = prepare(config, base, folder)

@@ -19,6 +19,8 @@ from retort.engine.packing import Indices
 from retort.errors import InputError
 from retort.example import Example
 
+MOST_HELD_OUT = 0.5
+
 
 @dataclass(frozen=True, slots=True)
 class Placed:
@@ -43,11 +45,17 @@ def assign(
             yield Placed(row, "twin_of_held_out", found[at].match)
         elif at in repeats:
             yield Placed(row, "duplicate")
+        elif row.is_inherited and row.part != "train":
+            yield Placed(row, "trained_on_by_parent")
         elif row.part == "train":
             pool.setdefault(label, []).append(row)
         else:
             yield Placed(row, row.part)
 
+    own = [row for members in pool.values() for row in members if not row.trains_only]
+    for label in [label for label, members in pool.items() if any(r.trains_only or r.is_inherited for r in members)]:
+        yield from (Placed(row, "train") for row in pool.pop(label))
+    shares = _of_the_rest(shares, len(own), sum(map(len, pool.values())))
     groups = [Group(members[0].content_key, len(members), _usual_stratum(members)) for members in pool.values()]
     if len({group.stratum for group in groups}) > max(1, sum(group.size for group in groups) / 2):
         raise InputError(
@@ -55,6 +63,13 @@ def assign(
         )
     for members, part in zip(pool.values(), split(groups, shares, seed), strict=True):
         yield from (Placed(row, part) for row in members)
+
+
+def _of_the_rest(shares: Mapping[str, float], rows: int, rest: int) -> Mapping[str, float]:
+    """Raises the shares where only some rows may be held out. Half of those still train, or as many as were to."""
+    if not 0 < rest < rows or not (total := sum(shares.values())):
+        return shares
+    return {part: share * max(1, min(rows / rest, MOST_HELD_OUT / total)) for part, share in shares.items()}
 
 
 def _repeats(rows: Sequence[Row]) -> set[int]:

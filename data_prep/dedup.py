@@ -38,7 +38,9 @@ _NOT_SAID = re.compile(r"\b(?:please|pls|kindly|hi|hello|hey|thanks|thank you)\b
 
 
 def asked(example: Example, *, with_system: bool) -> str:
-    """Returns what a prompt says, as `folded` writes it."""
+    """Returns what a prompt or a document says, as `folded` writes it."""
+    if example.is_text:
+        return folded(example.answer["content"])
     roles = ("system", "user", "tool") if with_system else ("user",)
     return folded("\n\n".join(message["content"] for message in example.prompt if message["role"] in roles))
 

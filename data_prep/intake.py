@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 
+from data_prep import seen
 from data_prep.doubts import ContactTally, VerdictTally, WrapperTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
@@ -17,7 +18,7 @@ from retort.config.schema import DataConfig
 from retort.errors import InputError
 from retort.example import Example
 from retort.io.console import progress
-from retort.io.sources import KEYS, TABLES, data_sources, data_suffix
+from retort.io.sources import DOCUMENTS, KEYS, TABLES, TRAIN_ONLY, data_sources, data_suffix
 from retort.model.base import BaseModel
 from retort.tokenization.encoder import Encoded
 
@@ -29,10 +30,18 @@ MOST_UNUSED = 200  # columns that are named
 
 
 class Intake:
-    def __init__(self, data: DataConfig, base: BaseModel, needs_answers: bool = True, device: str = "auto") -> None:
-        self.device = device
+    def __init__(
+        self,
+        data: DataConfig,
+        base: BaseModel,
+        needs_answers: bool = True,
+        device: str = "auto",
+        objective: str = "sft",
+        inherited: seen.Hashes = seen.NONE,
+    ) -> None:
         self.data, self.base, self.needs_answers = data, base, needs_answers
-        self.max_length = _max_length(data, base)
+        self.max_length, self.objective = max_length_of(data, base), objective
+        self._screener = Screener(data, base, self.max_length, needs_answers, device, objective, inherited)
         self.read = 0
         self.rows: list[Row] = []
         self.rejected: list[Rejection] = []
@@ -53,10 +62,10 @@ class Intake:
         }
 
     def run(self, drops_long_rows: bool = False) -> "Intake":
-        screener = Screener(self.data, self.base, self.max_length, self.needs_answers, self.device)
+        screener = self._screener
         with progress("data", None) as advance:
             screen = screener.in_batches if screener.scrubber.is_strict else partial(parallel_map, screener)
-            for result in screen(self._records()):
+            for result in screen(records_of(self.data, self.needs_answers, self.objective)):
                 self._take(result)
                 advance(1, "rows read")
                 if len(self._problems) == PROBLEMS_SHOWN and not self.data.skip_unreadable:
@@ -72,19 +81,6 @@ class Intake:
         self.verdicts.refuse_doubtful()
         self.contacts.refuse_doubtful(len(self.rows))
         return self
-
-    def _records(self) -> Iterator[tuple[str, str, Record]]:
-        is_header = partial(names_the_columns, data=self.data, needs_answer=self.needs_answers)
-        parts = data_sources(self.data)
-        # Beside a table, which is what gets saved in a code page, JSON is UTF-8 as its standard says.
-        tables = [source for sources in parts.values() for source in sources if data_suffix(source.path) in TABLES]
-        for part, sources in parts.items():
-            for source in sources:
-                record, encoding = None, self.data.encoding if source in tables or not tables else None
-                for record in read_records(source, is_header, encoding):
-                    yield part, source.name, record
-                if record is None and len(sources) == 1:
-                    raise InputError(f"{source.name} has no rows.")
 
     def _take(self, result: Screened) -> None:
         self.read += 1
@@ -104,8 +100,12 @@ class Intake:
             self.rejected.append(Rejection(result.file, result.line, result.set_aside or "unreadable"))
             return
         row.index, row.line = self.examples.append(result.example), result.line
-        row.part, row.file = sys.intern(result.part), sys.intern(result.file)
+        row.trains_only = result.part == TRAIN_ONLY
+        row.part, row.file = "train" if row.trains_only else sys.intern(result.part), sys.intern(result.file)
         self.encoded.append(result.encoded)
+        for example, encoded in result.windows:  # they follow their document
+            self.examples.append(example)
+            self.encoded.append(encoded)
         self.rows.append(row)
         self.columns[result.columns] = None
         self.unused |= dict.fromkeys(result.unused if len(self.unused) < MOST_UNUSED else ())
@@ -134,7 +134,7 @@ class Intake:
     def _refuse_missing_columns(self) -> None:
         for column, key in named_columns(self.data).items():
             if column not in self._cells:
-                fields = next(self._records())[2].fields
+                fields = next(records_of(self.data, self.needs_answers, self.objective))[2].fields
                 listed = f" The first row has: {', '.join(fields)}." if isinstance(fields, dict) else ""
                 raise InputError(f"{key}: no row has a column {column}.{listed}")
 
@@ -162,7 +162,23 @@ class Intake:
         )
 
 
-def _max_length(data: DataConfig, base: BaseModel) -> int:
+def records_of(data: DataConfig, needs_answers: bool, objective: str) -> Generator[tuple[str, str, Record], None, None]:
+    """Yields every file's records, each with its part and its file's name."""
+    parts = data_sources(data)
+    # Beside a table or a document, which is what gets saved in a code page, JSON is UTF-8 as its standard says.
+    typed = {s for sources in parts.values() for s in sources if data_suffix(s.path) in (*TABLES, *DOCUMENTS)}
+    for part, sources in parts.items():
+        named = data.with_usual_columns() if part == TRAIN_ONLY else data
+        is_header = partial(names_the_columns, data=named, needs_answer=needs_answers, objective=objective)
+        for source in sources:
+            record, encoding = None, data.encoding if source in typed or not typed else None
+            for record in read_records(source, is_header, encoding, objective == "text"):
+                yield part, source.name, record
+            if record is None and len(sources) == 1:
+                raise InputError(f"{source.name} has no rows.")
+
+
+def max_length_of(data: DataConfig, base: BaseModel) -> int:
     context = base.context_length
     if data.max_length and context and data.max_length > context:
         raise InputError(

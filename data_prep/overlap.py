@@ -82,6 +82,7 @@ def _near_duplicates(rows: Sequence[Row], alike: Sequence[int], examples: Spool[
                 continue
             own = Wording.of(examples[rows[at].index])
             for match, wording in candidates:
-                if _outranks(match, rows[at]) and is_near_duplicate(own, wording, prompts):
+                # Documents have no question that a small change could turn into another.
+                if _outranks(match, rows[at]) and (match.windows or is_near_duplicate(own, wording, prompts)):
                     yield at, match
                     break

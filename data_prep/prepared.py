@@ -28,7 +28,7 @@ class Rejection:
 
     @staticmethod
     def of(example: Example, reason: str, matches: str | None = None) -> "Rejection":
-        file, _, line = example.id.rpartition(":")
+        file, _, line = example.source_id.rpartition(":")
         return Rejection(file, int(line), reason, matches)
 
     @property
@@ -58,7 +58,7 @@ class Part:
         for example, encoded in rows:
             examples.append(pickle.dumps(example))
             tokens.append(pickle.dumps(encoded))
-            lengths.append(encoded.length)
+            lengths.append(encoded.tokens_in_one_pack)
         return Part(Selection(examples, range(len(lengths))), Selection(tokens, range(len(lengths))), lengths)
 
     def __iter__(self) -> Iterator[EncodedRow]:

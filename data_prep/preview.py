@@ -18,6 +18,9 @@ def show_examples(part: Part, encoder: Encoder) -> None:
         say("example", f"{row.id}, with the trained tokens in ⟦ ⟧")
         for sequence in row.sequences:
             console.print(_coloured(sequence, encoder), soft_wrap=True)
+        if row.rejected:
+            say("rejected", "the same prompt, with the answer to move away from")
+            console.print(_coloured(row.rejected, encoder), soft_wrap=True)
     console.print()
 
 

@@ -11,6 +11,7 @@ from retort.config.schema import Config, DataConfig
 from retort.errors import InputError
 from retort.io.files import digest
 from retort.model.base import BaseModel
+from retort.tokenization.windows import documents_of
 
 HELD_OUT_SHARE = 0.2
 MOST_HELD_OUT = 300
@@ -35,16 +36,24 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         skip_unreadable=config.data.skip_unreadable,
         privacy=config.data.privacy,
     )
+    # Rows of any kind can be replayed. Of a pair, only the chosen answer is trained.
     general = prepare_anew(
-        data, base, config.seed, needs_answers=not wanted.own_answers, drops_long_rows=True, device=config.device
+        data,
+        base,
+        config.seed,
+        needs_answers=not wanted.own_answers,
+        drops_long_rows=True,
+        device=config.device,
+        objective="sft" if wanted.own_answers else "auto",
     )
     rows = Part.of_encoded(chain(general.train, general.test))
     drawn = sorted(range(len(general.train), len(rows)), key=lambda at: digest(rows.examples[at].messages))
-    # A row that the task trains on can't show forgetting.
-    taught = {dedup.asked(row, with_system=False) for row in task.train.examples}
+    # A row that the task trains on can't show forgetting. DPO only shares its prompt.
+    taught = {dedup.asked(row, with_system=False) for row in task.train.examples if not row.rejected}
     held_out = [at for at in drawn if dedup.asked(rows.examples[at], with_system=False) not in taught][:MOST_HELD_OUT]
     test, others = rows.only(held_out), rows.only(sorted(set(range(len(rows))) - set(held_out)))
-    related = dedup.among(others.examples, [*task.validation.examples, *task.test.examples, *test.examples])
+    judged = [*task.validation.examples, *task.test.examples]
+    related = dedup.among(others.examples, [*judged, *documents_of(judged), *test.examples])
     dropped = [Rejection.of(others.examples[at], "twin_of_held_out", match) for at, match in related.items()]
     rejected = [*general.rejected, *dropped]
     train = others.only([at for at in range(len(others)) if at not in related])

@@ -22,7 +22,7 @@ CONFLICTS_LISTED = 20
 
 def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
     data, kept = intake.data, [row for rows in parts.values() for row in rows]
-    conflicts = _conflicts(kept)
+    conflicts = _conflicts(kept) if intake.objective != "dpo" else []  # several pairs for a prompt are usual
     report = {
         "read": intake.read,
         "rows": {name: len(rows) for name, rows in parts.items()},
@@ -47,6 +47,10 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
         "answer_formats": _counted(row.answer_format for row in parts["train"]),
         "conflicts": {"prompts": len(conflicts), "rows": conflicts[:CONFLICTS_LISTED]},
     }
+    if any(row.windows for row in kept):
+        report["windows"] = {name: sum(len(row.windows) or 1 for row in rows) for name, rows in parts.items()}
+    only = {"train_only": [row.trains_only for row in kept], "inherited": [row.is_inherited for row in kept]}
+    report |= {name: sum(flags) for name, flags in only.items() if any(flags)}
     return report | {"notes": list(_notes(report, data, kept))}
 
 
@@ -57,6 +61,12 @@ def show_report(report: Mapping[str, Any]) -> None:
     if rejected:
         say("", f"set aside: {counted(rejected)}")
     say("", "; ".join(report["columns"]))
+    if windows := report.get("windows"):
+        say("", f"cut into windows of up to {report['max_length']:,} tokens: {counted(windows)}")
+    if extra := report.get("train_only"):
+        say("", f"{extra:,} of the training rows are from data.train_only")
+    if inherited := report.get("inherited"):
+        say("", f"the weights in model.name were trained on {inherited:,} of the rows, so none of those is held out")
     if unused := report.get("unused_columns"):
         say("", f"not trained on: {', '.join(unused)}")
     for column in report.get("verdict_columns", ()):
@@ -81,7 +91,7 @@ def show_report(report: Mapping[str, Any]) -> None:
 
 def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> Iterator[str]:
     rows, styles, formats = report["rows"], report["prompt_styles"], report["answer_formats"]
-    if rows["train"] < FEW_ROWS:
+    if report.get("windows", rows)["train"] < FEW_ROWS:
         yield f"Only {rows['train']} training rows. Fewer than {FEW_ROWS} seldom teach a model much."
     labelled = sum(count for style, count in styles.items() if style != PLAIN)
     if len(styles) > 1 and labelled >= 0.02 * len(kept):
@@ -94,7 +104,8 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
     if data.system_file and (own := sum(row.own_system for row in kept)):
         yield f"Rows that keep their own system prompt instead of data.system_file: {own:,}."
     pool = rows["train"] + rows.get("calibration", 0) + sum(rows[part] for part in data.shares)
-    for part, share in reversed(data.shares.items()):
+    pool -= report.get("train_only", 0)
+    for part, share in () if "inherited" in report else reversed(data.shares.items()):
         if abs(rows[part] - share * pool) > max(1, SHARE_TOLERANCE * pool):
             yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, as related rows stay together."
 

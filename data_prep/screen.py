@@ -2,29 +2,33 @@
 
 import json
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import islice, starmap
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from data_prep import dedup
+from data_prep import dedup, seen
 from data_prep.readers import marks
 from data_prep.readers.columns import Columns, find_columns
 from data_prep.readers.formats import Reading, read_row
 from data_prep.readers.records import BadRow, Record, SetAside, as_text, cell, column_key
 from data_prep.styles import answer_format, prompt_style
+from data_prep.weights import parse_weight
 from retort.config.schema import DataConfig
 from retort.example import Example, Message, is_trained, says_something
 from retort.io.files import read_users_text
+from retort.io.sources import TRAIN_ONLY
 from retort.model.base import BaseModel
 from retort.privacy.scrub import Scrubbed, Scrubber, texts_of
 from retort.reasoning import split_reasoning
 from retort.tokenization.encoder import Encoded
 from retort.tokenization.rendering import TemplateMismatch
+from retort.tokenization.windows import windows_of
 
 LONG_CHAT = 16  # messages
 ROWS_TAGGED_TOGETHER = 256
@@ -53,11 +57,14 @@ class Row:
     answer_format: str
     replaced: tuple[str, ...]  # the kinds of private data that became stand-ins
     own_system: bool
+    windows: tuple[int, ...]  # of a document: the tokens of each
+    is_inherited: bool  # the weights that the run starts from were trained on it
     # Filled in once the row has its place.
     index: int = 0
     part: str = ""
     file: str = ""
     line: int = 0
+    trains_only: bool = False
 
 
 @dataclass
@@ -79,15 +86,17 @@ class Screened:
     row: Row | None = None
     example: bytes = b""
     encoded: bytes = b""
+    windows: list[tuple[bytes, bytes]] = field(default_factory=list)  # the same for each, of a document
     volunteered: set[str] = field(default_factory=set)
     from_system: set[str] = field(default_factory=set)
 
 
 def named_columns(data: DataConfig) -> dict[str, str]:
-    """The columns that the split and the filters need, each with the key that names it."""
+    """The columns that the split, the weights and the filters need, each with the key that names it."""
     named = {
         "stratify": [data.stratify],
         "keep_together": [data.keep_together],
+        "weight": [data.weight],
         "only": data.only,
         "exclude": data.exclude,
     }
@@ -96,9 +105,17 @@ def named_columns(data: DataConfig) -> dict[str, str]:
 
 class Screener:
     def __init__(
-        self, data: DataConfig, base: BaseModel, max_length: int, needs_answers: bool = True, device: str = "auto"
+        self,
+        data: DataConfig,
+        base: BaseModel,
+        max_length: int,
+        needs_answers: bool = True,
+        device: str = "auto",
+        objective: str = "sft",
+        inherited: seen.Hashes = seen.NONE,
     ) -> None:
-        self.needs_answers = needs_answers
+        self.needs_answers, self.objective, self.inherited = needs_answers, objective, inherited
+        self._usual = data.with_usual_columns()
         self.data, self.encoder, self.max_length = data, base.encoder, max_length
         self.vocabulary = base.vocabulary
         self.scrubber = Scrubber(data.privacy, device)
@@ -122,13 +139,19 @@ class Screener:
     def in_batches(self, items: Iterator[tuple[str, str, Record]]) -> Iterator[Screened]:
         """Screens in this process, where the strict level's models can take many rows at once and use the GPU."""
         while batch := list(islice(items, ROWS_TAGGED_TOGETHER)):
-            self.scrubber.expect([self.system, *(text for _, _, record in batch for text in self._texts(record))])
+            self.scrubber.expect(
+                [self.system, *(text for part, _, record in batch for text in self._texts(part, record))]
+            )
             yield from map(self, batch)
 
-    def _texts(self, record: Record) -> list[str]:
+    def columns(self, part: str, names: Sequence[str]) -> Columns:
+        data = self._usual if part == TRAIN_ONLY else self.data
+        return find_columns(names, data, needs_answer=self.needs_answers, objective=self.objective)
+
+    def _texts(self, part: str, record: Record) -> list[str]:
         with suppress(BadRow, SetAside):
             if isinstance(record.fields, dict):
-                columns = find_columns(list(record.fields), self.data, needs_answer=self.needs_answers)
+                columns = self.columns(part, list(record.fields))
                 return [text for _, text in texts_of(read_row("", record.fields, columns).example)]
         return []
 
@@ -136,29 +159,36 @@ class Screener:
         found = {column: cell(fields, column, missing=...) for column in self.named}
         cells = {column: as_text(value).strip() for column, value in found.items() if value is not ...}
         result.cells = cells
-        if is_filtered(cells, self.data):
+        if result.part != TRAIN_ONLY and is_filtered(cells, self.data):
             return "filtered"
-        columns = find_columns(list(fields), self.data, needs_answer=self.needs_answers)
+        if self.data.weight and not parse_weight(cells.get(self.data.weight, ""), self.data.weight):
+            return "zero_weight"
+        columns = self.columns(result.part, list(fields))
         spare = self._spare(fields, columns)
         if failure := marks.logged_failure(spare):
             return failure
         reading = read_row(f"{result.file}:{result.line}", fields, columns)
-        example = _without_reasoning(reading.example) if self.data.reasoning == "remove" else reading.example
+        if (example := reading.example).is_text and reading.columns.is_document:
+            if not self.needs_answers or self.objective not in ("auto", "text"):
+                raise BadRow("it is a document, with no prompt. Give raw text a run of its own, with objective=text")
+        elif self.data.reasoning == "remove":
+            example = _without_reasoning(example)
         self._describe(reading, example, result)
         result.verdicts = marks.verdicts(spare)
-        result.answer_key = _key([[m["content"], m.get("tool_calls")] for m in example.messages[-1:]])
+        result.answer_key = _key([[m["content"], m.get("tool_calls")] for m in _last_answers(example)])
         if reason := next(filter(None, starmap(marks.reason_to_set_aside, result.verdicts.items())), None):
             if self.needs_answers:
                 return reason
             example = example.answered("") if example.messages and is_trained(example.answer) else example
         example = _trimmed(example if self.needs_answers else example.awaiting_answer())
-        if emptiness := _emptiness(example, self.needs_answers):
+        if emptiness := _emptiness(example, self.needs_answers, reading.columns.is_document):
             return emptiness
         own_system = example.messages[0]["role"] == "system"
         if isinstance(vetted := self.vet(example.with_system(self.system), result, self.scrubber.scrub), str):
             return vetted
         example, encoded, replaced = vetted
         result.example, result.encoded = pickle.dumps(example), pickle.dumps(encoded)
+        windows = tuple(map(len, encoded.sequences)) if example.is_text else ()
         earlier = example.turns()[:-1]
         earlier += (
             [] if self.needs_answers else [turn.answered("") for turn in earlier]
@@ -168,11 +198,11 @@ class Screener:
         folded_key = _key(dedup.asked(example, with_system=True) if has_setting else asked)
         given = [*(example.tools or ()), *(message for message in example.prompt if message["role"] == "assistant")]
         result.row = Row(
-            length=encoded.length,
+            length=encoded.tokens_in_one_pack,
             tokens=sum(map(len, encoded.sequences)),
             supervised_tokens=encoded.supervised_tokens,
-            content_key=_key([example.messages, example.tools]),
-            prompt_key=_key([example.prompt, example.tools]),
+            content_key=_key([example.messages, example.tools, *filter(None, [example.rejected])]),
+            prompt_key=_key([example.prompt or example.messages, example.tools]),
             folded_key=folded_key,
             task_key=_key([folded_key, given]) if given else folded_key,
             letters_key=_key([dedup.letters(asked), result.answer_key]),
@@ -186,6 +216,8 @@ class Screener:
             answer_format=answer_format(example),
             replaced=replaced,
             own_system=own_system,
+            windows=windows,
+            is_inherited=seen.holds_any(self.inherited, [example]),
         )
         return None
 
@@ -219,7 +251,20 @@ class Screener:
         if scrubbed.set_aside:
             return scrubbed.set_aside
         example = scrubbed.example
+        encoded = self._encode_windows(example, result) if example.is_text else self._encode(example, result)
+        if isinstance(encoded, str):
+            return encoded
+        if any(sequence.ids.max() >= self.vocabulary for sequence in encoded.with_rejected):
+            raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
+        result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
+        return example, encoded, scrubbed.kinds
 
+    def _encode_windows(self, document: Example, result: Screened) -> Encoded:
+        windows = [(each, self.encoder.encode(each)) for each in windows_of(document, self.encoder, self.max_length)]
+        result.windows = [(pickle.dumps(window), pickle.dumps(encoded)) for window, encoded in windows]
+        return Encoded(document.id, tuple(encoded.sequences[0] for _, encoded in windows))
+
+    def _encode(self, example: Example, result: Screened) -> Encoded | str:
         # Encoding costs the square of the turns, so a long chat is measured by its last one first.
         result.length = len(self.encoder.encode_last_turn(example)) if len(example.messages) > LONG_CHAT else 0
         if result.length > self.max_length:
@@ -228,10 +273,8 @@ class Screener:
         result.length = encoded.length
         if result.length > self.max_length:
             return "too_long"
-        if any(sequence.ids.max() >= self.vocabulary for sequence in encoded.sequences):
-            raise BadRow("it needs a token that the tokenizer has and the model lacks; resize the model's embeddings")
-        result.volunteered, result.from_system = scrubbed.volunteered, scrubbed.from_system
-        return example, encoded, scrubbed.kinds
+        is_tie = encoded.rejected and np.array_equal(encoded.rejected.ids, encoded.sequences[0].ids)
+        return "same_answers" if is_tie else encoded
 
 
 def is_filtered(cells: dict[str, str], data: DataConfig) -> bool:
@@ -254,7 +297,12 @@ def _without_reasoning(example: Example) -> Example:
         kept = {key: value for key, value in message.items() if key != "reasoning_content"}
         return kept | {"content": answer} if reasoning else kept
 
-    return replace(example, messages=[answer_alone(m) if m["role"] == "assistant" else m for m in example.messages])
+    messages = [answer_alone(m) if m["role"] == "assistant" else m for m in example.messages]
+    return replace(example, messages=messages, rejected=example.rejected and answer_alone(example.rejected))
+
+
+def _last_answers(example: Example) -> list[Message]:
+    return [*example.messages[-1:], *filter(None, [example.rejected])]
 
 
 def _trimmed(example: Example) -> Example:
@@ -265,9 +313,11 @@ def _trimmed(example: Example) -> Example:
     return replace(example, messages=messages)
 
 
-def _emptiness(example: Example, needs_answers: bool) -> str | None:
+def _emptiness(example: Example, needs_answers: bool, is_document: bool) -> str | None:
+    if is_document:
+        return None if example.is_text and example.has_answer else "empty_text"
     answers = list(filter(is_trained, example.messages))
-    needed = answers if needs_answers else answers[:-1]
+    needed = [*answers, *filter(None, [example.rejected])] if needs_answers else answers[:-1]
     if not answers or not all(map(says_something, needed)):
         return "empty_answer"
     if not any(message["role"] == "user" and message["content"].strip() for message in example.prompt):

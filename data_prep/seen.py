@@ -1,7 +1,7 @@
 """trained_on.npy: hashes of the rows that weights and their ancestors were trained on. It travels with the weights."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from retort.model.base import BaseModel
 from retort.model.provenance import Provenance
 from retort.privacy.stand_ins import STAND_IN
 from retort.runs.stored import StoredRun
+from retort.tokenization.windows import documents_of
 
 FILE = "trained_on.npy"
 Hashes = NDArray[np.uint64]
@@ -35,16 +36,33 @@ def hashes_of_row(example: Example) -> list[int]:
 
 
 def hashes_of_rows(examples: Iterable[Example]) -> Hashes:
-    """Every trained turn of a conversation counts."""
-    turns = (turn for example in examples for turn in example.turns())
-    return np.unique(np.fromiter(chain.from_iterable(map(hashes_of_row, turns)), dtype=np.uint64))
+    """Every trained turn of a conversation counts, and a document both whole and window by window."""
+    return np.unique(np.fromiter(chain.from_iterable(map(hashes_of_row, _pieces(examples))), dtype=np.uint64))
+
+
+def holds_any(hashes: Hashes, examples: Iterable[Example]) -> bool:
+    """`hashes` must be sorted."""
+    if not len(hashes):
+        return False
+    own = hashes_of_rows(examples)
+    return bool((hashes[np.searchsorted(hashes, own) % len(hashes)] == own).any())
+
+
+def _pieces(examples: Iterable[Example]) -> Iterator[Example]:
+    for _, rows in groupby(examples, key=lambda example: example.source_id):
+        windows = []
+        for row in rows:
+            yield from row.turns()
+            windows += [row] * row.is_text
+        yield from documents_of(windows if len(windows) > 1 else ())
 
 
 def inherited(base: BaseModel) -> Hashes:
-    """Returns what Retort has trained a base on, wherever its files are now."""
+    """Returns what Retort has trained a base and its adapter on, wherever their files are now. It is sorted."""
+    adapters = of_folder(base.adapter) if base.adapter else NONE
     if not base.commit:
-        return of_folder(Path(base.name))
-    return _read(path) if (path := base.find_file(FILE)) else NONE
+        return np.union1d(adapters, of_folder(Path(base.name)))
+    return np.union1d(adapters, _read(path) if (path := base.find_file(FILE)) else NONE)
 
 
 def of_model(model: Model) -> Hashes:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from data_prep import seen
 from data_prep.assign import assign
 from data_prep.intake import Intake
 from data_prep.prepared import CALIBRATION, PARTS, Part, Prepared, Rejection
@@ -26,6 +27,8 @@ def prepare(config: Config, base: BaseModel, folder: RunFolder) -> Prepared:
             needs_answers=not config.teacher.is_set,
             device=config.device,
             calibration=config.cascade.share,
+            objective=config.objective,
+            inherited=seen.inherited(base),
         )
     show_report(prepared.report)
     return prepared
@@ -40,8 +43,11 @@ def prepare_anew(
     drops_long_rows: bool = False,
     device: str = "auto",
     calibration: float = 0,
+    objective: str = "sft",
+    inherited: seen.Hashes = seen.NONE,
 ) -> Prepared:
-    intake = Intake(data, base, needs_answers, device).run(drops_long_rows)
+    """No row whose hash is among the `inherited` is held out."""
+    intake = Intake(data, base, needs_answers, device, objective, inherited).run(drops_long_rows)
     parts: dict[str, list[Row]] = {name: [] for name in (*PARTS, *[CALIBRATION] * bool(calibration))}
     shares = data.shares | {CALIBRATION: calibration}
     for placed in assign(intake.rows, intake.examples, data, shares, seed) if intake.rows else ():
@@ -62,8 +68,10 @@ def prepare_anew(
 
 
 def _part(rows: list[Row], intake: Intake) -> Part:
-    indices = [row.index for row in rows]
-    return Part(Selection(intake.examples, indices), Selection(intake.encoded, indices), [row.length for row in rows])
+    """A document gives way to its windows."""
+    indices = [row.index + at for row in rows for at in (range(1, len(row.windows) + 1) if row.windows else [0])]
+    lengths = [length for row in rows for length in row.windows or [row.length]]
+    return Part(Selection(intake.examples, indices), Selection(intake.encoded, indices), lengths)
 
 
 def _refuse_empty(parts: dict[str, list[Row]], intake: Intake) -> None:
@@ -73,6 +81,11 @@ def _refuse_empty(parts: dict[str, list[Row]], intake: Intake) -> None:
     reasons = Counter(rejection.reason for rejection in intake.rejected).most_common()
     aside = f" Set aside: {', '.join(f'{count:,} {reason}' for reason, count in reasons)}." if reasons else ""
     remedy = "Add rows, or set data.validation=0." if empty == "validation" else "Add rows that differ from the others."
+    if inherited := sum(row.is_inherited for row in intake.rows):
+        remedy = f"The weights in model.name were trained on {inherited:,} of them, which can't be held out. {remedy}"
+    elif any(row.windows for row in intake.rows):
+        remedy = f"A document stays whole, so split a single file into several, as by chapter. {remedy}"
+    key = f"{intake.data.SECTION}.path: " * (intake.data.SECTION != "data")
     raise InputError(
-        f"No {empty} rows are left of the {intake.read:,} read; related rows stay together.{aside} {remedy}"
+        f"{key}No {empty} rows are left of the {intake.read:,} read; related rows stay together.{aside} {remedy}"
     )

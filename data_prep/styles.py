@@ -15,12 +15,14 @@ _FORMATS = {
 
 
 def prompt_style(example: Example) -> str:
-    first = next(message["content"] for message in example.prompt if message["role"] == "user")
+    first = next((message["content"] for message in example.prompt if message["role"] == "user"), "")
     label = _SPEAKER.match(first)
     return " ".join(label[1].title().split()) if label else PLAIN
 
 
 def answer_format(example: Example) -> str:
+    if example.is_text:
+        return PLAIN
     answer = example.messages[-1]
     if answer.get("tool_calls"):
         return "tool call"

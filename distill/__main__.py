@@ -22,13 +22,13 @@ def _job(config: Config) -> Exit:
     if not config.teacher.is_set:
         raise InputError("teacher.model is not set. Set it to a hub id, a folder or a run, or set teacher.url.")
     # These take seconds, which --help and config errors shouldn't wait for.
+    from data_prep.job import resolve_job
     from data_prep.stage import prepare
     from distill.stage import Distillation
-    from retort.model.base import BaseModel
     from retort.model.device import Device, explaining_exhaustion
     from retort.runs.folder import RunFolder
 
-    base = BaseModel.resolve(config.model)
+    config, base = resolve_job(config)
     distillation = Distillation.of(config, base, Device.choose(config.device, config.model.precision))
     assert distillation
     folder = RunFolder.locate(config, base, distillation.identity)

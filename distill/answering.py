@@ -231,7 +231,7 @@ class Answering:
         self.pairs += [
             _pair(taught[id(revision.answer)].row, draft.row, revision.first_breaches)
             for revision, (draft,) in zip(mended, drafts, strict=True)
-            if isinstance(draft, Completion) and part is self.parts["train"]
+            if isinstance(draft, Completion) and part is not self.parts["test"]
         ]
 
     def _revised(self, part: Answered) -> list[list[Revision]]:

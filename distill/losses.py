@@ -106,6 +106,7 @@ class Divergence:
     ) -> None:
         self.teacher, self.name, self.weight, self.temperature, self.beta = teacher, name, weight, temperature, beta
         self._sequences: dict[int, list[TokenSequence]] = {}  # the teacher's, for those of the Step's that it follows
+        self._scales: dict[int, float] = {}  # their rows' weights
         self.total, self._tokens, self._group = torch.zeros(()), 1.0, SINGLE_PROCESS
 
     def begin(self, step: Step, engine: Engine) -> Step:
@@ -115,12 +116,13 @@ class Divergence:
 
     def follow(self, step: Step, places: range, engine: Engine) -> None:
         """Begins a Step, of which it covers only the examples in these places."""
-        self._sequences, members = {}, count()
+        self._sequences, self._scales, members = {}, {}, count()
         for at, (row, encoded) in enumerate(zip(step.rows, step.examples, strict=False)):
             turns = iter(row.turns())
             for sequence, member in zip(encoded.sequences, members, strict=False):
                 if at in places:
                     self._sequences[member] = [self.teacher.reads(next(turns), ids) for ids in sequence.answers()]
+                    self._scales[member] = sequence.scale
         self.total, self._tokens, self._group = torch.zeros((), device=engine.place), step.weight, engine.group
 
     def for_pack(self, pack: Pack) -> ChunkLoss:
@@ -130,9 +132,10 @@ class Divergence:
             return lambda chunk: chunk.logits.new_zeros(())
         sequences = [sequence for member in compress(pack.members, known) for sequence in self._sequences[member]]
         states = engine.all_states(sequences)
-        counted = np.repeat(known, [sequence.supervised_tokens for sequence in pack.sequences])
+        sizes = [sequence.supervised_tokens for sequence in pack.sequences]
+        scales = np.repeat(np.array([self._scales.get(member, 0) for member in pack.members], np.float32), sizes)
         unscaled = np.concatenate([sequence.weights[sequence.weights != 0] for sequence in pack.sequences])
-        places, weights = engine.tensor(np.cumsum(counted) - 1), engine.tensor(unscaled * counted)
+        places, weights = engine.tensor(np.cumsum(np.repeat(known, sizes)) - 1), engine.tensor(unscaled * scales)
 
         def term(chunk: Chunk) -> Tensor:
             logits, rows = chunk.logits, chunk.rows

@@ -83,7 +83,7 @@ class OnPolicy:
         with engine.mode(training=False):
             for pack in engine.packs(step.sequences):
                 states, targets, weights = engine.states(pack), engine.tensor(pack.targets), engine.tensor(pack.weights)
-                loss = self.loss()(pack)
+                loss = loss_with(self._terms)(pack)
                 for chunk in engine.head.chunks(states):
                     logits = engine.logits(states[chunk])
                     logprobs = logits.log_softmax(-1).gather(1, targets[chunk, None])[:, 0]
@@ -114,5 +114,6 @@ class OnPolicy:
         for example, request in zip(examples, requests, strict=True):
             answer = np.array(answers[request.index])
             answer[answer >= self.vocabulary] = engine.stops[0]
-            written.append(Encoded(example.id, (TokenSequence.answered(request.prompt, answer),)))
+            sequence = replace(TokenSequence.answered(request.prompt, answer), scale=example.sequences[-1].scale)
+            written.append(Encoded(example.id, (sequence,)))
         return written

@@ -17,10 +17,14 @@ SANITY_CHECK = {"improved": Gate(metric="loss", vs=BASE)}  # the first release's
 
 
 def default_gates(config: Config, test: Rows, trained: Iterable[Example] | None) -> list[NamedGate]:
+    gates = {"stops": Gate(metric="stops", min=0.9 if len(test) >= ROWS_FOR_STRICT_STOPS else 0.8)}
+    if all(example.is_text for example in test.examples):
+        return _named(config, {"improved": Gate(metric="loss", vs=BASE)})
+    if all(example.rejected for example in test.examples):
+        return _named(config, {"preferred": Gate(metric="reward_accuracy", min=0.5)} | gates)
     rows = [example for example in test.examples if example.has_answer]
     answers, known = list(map(answer_of, rows)), recurring(chain(rows, islice(trained or (), TRAINED_ROWS_READ)))
     recurs = sum(answer in known for answer in answers) >= LABEL_SHARE * len(answers)
-    gates = {"stops": Gate(metric="stops", min=0.9 if len(test) >= ROWS_FOR_STRICT_STOPS else 0.8)}
     if len(set(answers)) > 1 and (recurs or (trained is None and are_short(rows))):
         gates["accurate"] = Gate(metric="exact_match", vs=COMMONEST)
     else:

@@ -21,7 +21,13 @@ from retort.runs.stored import RENAMED_METRICS
 
 BASE = "base"
 # Stored fingerprints are of the first release's keys, so a later key counts only once it is set.
-LATER_KEYS: dict[str, Any] = {"template_args": {}, "system_file": None, "scrub": True, "pattern": None}
+LATER_KEYS: dict[str, Any] = {
+    "template_args": {},
+    "system_file": None,
+    "scrub": True,
+    "pattern": None,
+    "swap_names": False,
+}
 OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive", "pattern")
 
 
@@ -39,7 +45,8 @@ class NamedGate:
         setting, code = self.setting, source_file(self.metric)
         neighbours = [file_digest(path) for path in sorted(code.parent.glob("*.py"))] if code else []
         if isinstance(setting, Swapper):
-            setting = setting.pattern.pattern, setting.others, setting.opt_out
+            origins = [setting.mode, setting.words.origins] * (setting.mode != "gender")
+            setting = setting.pattern.pattern, setting.others, setting.opt_out, *origins
         described = (
             (setting.rubric, setting.question.task)
             if self.judging
@@ -212,6 +219,8 @@ def _refuse_hopeless(named: NamedGate, config: Config) -> None:
         raise InputError(f"{gate.metric} is one figure for the whole set, so it has no percentile.")
     if gate.vs and metric.aggregate and metric.aggregate.sides:
         raise InputError(f"{gate.metric} is already a difference from the references, so give min and max, not vs.")
+    if gate.vs and metric.needs == "pair":
+        raise InputError(f"{gate.metric} is already measured from the base, so give min, not vs.")
     if (judging := named.judging) and not (gate.judges or config.eval.judges):
         raise InputError(f"{gate.metric} needs a judge model. Name one with eval.judges=[MODEL].")
     if judging and judging.question.pairwise and not gate.vs:

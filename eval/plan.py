@@ -3,25 +3,28 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
 
 from data_prep import seen
+from data_prep.intake import max_length_of
 from data_prep.readers.as_is import read_as_is
 from eval.baselines import BASELINES, Baseline
 from eval.gates import BASE, NamedGate, about
 from eval.judges import Labelled, labelled_cases
 from eval.leakage import LeakageCheck
 from eval.metrics import Unfit
+from eval.metrics.definition import NEED_TOKENS
 from eval.metrics.registry import source_file
 from eval.predict import blank_outcome
 from eval.results import rows as count_of
 from eval.rows import EMPTY, PROBED_CHARACTERS, REPLAY, TEST, Rows, memorization_rows
 from eval.verdicts import TOLERATED_SHARE
-from retort.config.schema import Config, ModelSource
+from fairness.counterfactuals import Swapper
+from retort.config.schema import Config, DataConfig, ModelSource
 from retort.errors import InputError
 from retort.example import Example, usual_system_prompt
 from retort.inference.cached_model import CachedModel
@@ -34,6 +37,7 @@ from retort.model.device import Device
 from retort.tokenization.encoder import Encoder
 from retort.tokenization.rendering import TemplateMismatch
 from retort.tokenization.replies import Prediction, ReplyReader
+from retort.tokenization.windows import windows_of
 
 TRIAL_CHARACTERS = 100
 SYSTEM_ROWS_READ = 1000
@@ -71,9 +75,10 @@ class Planner:
         self.config, self.device, self.known = config, device, known
         # Gates that name the same file or model get the same object, and so share its answers.
         self._own_rows, self._memorization_rows = cache(self._read_own_rows), cache(_trained_rows)
-        self._model = cache(self._find_model)
+        self._read: dict[tuple[str, str], Rows] = {}
+        self._model, self._in_windows = cache(self._find_model), cache(_in_windows)
         self._pooled, self._with_system = cache(Rows.pooled), cache(Rows.with_system)
-        self._own_system = cache(self._find_own_system)
+        self._own_system, self._under_every_name = cache(self._find_own_system), cache(self._swap_names)
 
     def plan(self, gates: Sequence[NamedGate], candidate: Candidate) -> list[PlannedGate]:
         planned, check = [], LeakageCheck(self.config)
@@ -100,7 +105,7 @@ class Planner:
         others_rows = self._as_asked_of(other, rows, named, candidate) if other else rows
         for model, asked in [(ours, rows), *([(other, others_rows)] if other else [])]:
             _refuse_unfit_model(named, model, asked)
-        if other and named.metric.needs == "loss" and _vocabulary(ours) != _vocabulary(other):
+        if other and named.metric.needs in ("loss", "pair") and _vocabulary(ours) != _vocabulary(other):
             raise InputError(
                 f"{other.name} has another tokenizer, so its loss per token can't be compared. "
                 "Compare answers instead, as with exact_match, chrf or preference."
@@ -116,11 +121,13 @@ class Planner:
                 slices, strata = _within_strata(named, rows, slices)
         labelled = []
         if named.judging and gate.labels:
-            judged = self._own_rows("labels", gate.labels, gate.system)
+            judged = self._own_rows("labels", gate.labels, gate.system, "sft")
             labelled = labelled_cases(named.judging, (judged if gate.scrub else _sent_as_written(judged)).examples)
         return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata, others_rows)
 
     def _other(self, named: NamedGate) -> Model | None:
+        if named.metric.needs == "pair":
+            return self._model(named.gate.metric, BASE)
         if (name := named.gate.vs) not in BASELINES or name in self.config.eval.models:
             return self._model("vs", name) if name else None
         if named.metric.needs != "answer":
@@ -157,7 +164,7 @@ class Planner:
         gate = named.gate
         if named.metric.needs == "memorized" or not (gate.interval or other):  # a requirement may well be trained on
             return
-        if (trained_on := candidate.trained_on) and not (candidate.test_is_unseen and not gate.data):
+        if (trained_on := candidate.trained_on) and not (candidate.test_is_unseen and gate.data in (None, REPLAY)):
             check.refuse(gate, rows, "the model", lambda: seen.hashes_of_rows(trained_on()))
         # A gate on forgetting asks about just what the base had learned.
         if other and gate.data and gate.vs == BASE and gate.margin is not None and gate.data != REPLAY:
@@ -166,7 +173,7 @@ class Planner:
             )
         elif gate.data != REPLAY:
             check.refuse(gate, rows, "the model, or one that it was tuned from,", candidate.ancestry)
-        if other and (gate.vs != BASE or BASE in self.config.eval.models):
+        if other and gate.vs and (gate.vs != BASE or BASE in self.config.eval.models):
             rival = other.model if isinstance(other, CachedModel) else other
             check.refuse(
                 gate, self._as_asked_of(other, rows, named, candidate), other.name, lambda: seen.of_model(rival)
@@ -174,8 +181,13 @@ class Planner:
 
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
+        if any(example.is_text for example in rows.examples):
+            if named.metric.needs not in ("loss", "memorized"):
+                raise InputError(f"its rows are raw text, and {named.gate.metric} needs prompts. Give it its own data.")
+            rows = self._in_windows(rows, candidate, self.config.data.max_length)
         if candidate.system is not None and named.gate.system:
             rows = self._with_system(rows, candidate.system, self._usual_system(rows))
+        rows = self._under_every_name(rows) if named.gate.swap_names else rows
         rows = rows if named.gate.scrub else _sent_as_written(rows)
         if named.gate.max_gap is not None:  # a row with a blank is in no group
             grouped = [EMPTY not in name.split(" / ") for name in rows.slices(named.gate.by)]
@@ -196,17 +208,30 @@ class Planner:
                 raise InputError("data: replay means the held-out replay rows, and this run has no replay.")
             return candidate.replay
         if named.gate.data:
-            return self._own_rows("data", named.gate.data, named.gate.system)
+            return self._own_rows("data", named.gate.data, named.gate.system, self._objective_for(named))
         if named.metric.needs == "memorized" and not candidate.awaits_answers:
             return self._memorization_rows(candidate)
         if not candidate.test:
             raise InputError("it has no rows. Set data.test=FILE, or give the gate its own data.")
         return candidate.test
 
-    def _read_own_rows(self, key: str, name: str, with_system: bool) -> Rows:
-        found = read_as_is(key, [name], self.config.data, with_system=with_system)
+    def _swap_names(self, rows: Rows) -> Rows:
+        swapper = Swapper.of(self.config.fairness, audit=True)
+        if not (examples := [row for example in rows.examples for row in swapper.under_every_name(example)]):
+            raise InputError("swap_names: none of its prompts has a listed name. List yours in fairness.words.")
+        return replace(rows, name=f"{rows.name} under every name", examples=examples, source=None)
+
+    def _objective_for(self, named: NamedGate) -> str:
+        """Says how a gate's own rows are read. A `text` column is a prompt, unless the metric needs none."""
+        if named.metric.needs in ("loss", "memorized"):
+            return "text" if self.config.objective == "text" else "auto"
+        return "dpo" if named.metric.needs == "pair" or self.config.objective == "dpo" else "sft"
+
+    def _read_own_rows(self, key: str, name: str, with_system: bool, objective: str) -> Rows:
+        found = read_as_is(key, [name], self.config.data, with_system=with_system, objective=objective)
         label = name + " (no system prompt)" * (not with_system and bool(self.config.data.system_file))
-        return Rows(label, found.examples, found.answer_columns, self.config.data.keep_together)
+        rows = Rows(label, found.examples, found.answer_columns, self.config.data.keep_together)
+        return self._read.setdefault((label, rows.fingerprint), rows)
 
     def _find_model(self, key: str, name: str) -> Model:
         named = self.config.eval.models
@@ -224,6 +249,15 @@ class Planner:
             raise InputError(f"{key}: {error.errors()[0]['ctx']['error']}.") from error
         model = resolve_model(f"eval.models.{name}" if name in named else key, source, self.config, self.device)
         return replace(model, name=name)
+
+
+def _in_windows(rows: Rows, candidate: Candidate, max_length: int | None) -> Rows:
+    """Cuts the documents of a gate's own file. A run's are cut already, and stay as they are."""
+    if not isinstance(model := candidate.model, LocalModel):
+        return rows
+    length = max_length_of(DataConfig(max_length=max_length), model.base)
+    cut = [windows_of(row, model.encoder, length) if row.is_text else [row] for row in rows.examples]
+    return replace(rows, examples=list(chain(*cut))) if any(len(windows) > 1 for windows in cut) else rows
 
 
 def _sent_as_written(rows: Rows) -> Rows:
@@ -268,7 +302,7 @@ def _vocabulary(model: Model) -> dict[str, int] | None:
 
 def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
     needs, encoder = named.metric.needs, model.encoder
-    if needs in ("loss", "memorized") and not encoder:
+    if needs in NEED_TOKENS and not encoder:
         raise InputError(f"{named.gate.metric} needs the model's own tokens, and {model.name} gives only answers.")
     if not isinstance(model, LocalModel):
         return
@@ -277,7 +311,7 @@ def _refuse_unfit_model(named: NamedGate, model: Model, rows: Rows) -> None:
     for example in rows.examples:
         try:
             model.encoder.check_prompt(example)
-            if needs in ("loss", "memorized") and example.has_answer:
+            if needs in NEED_TOKENS and example.has_answer:
                 model.encoder.encode(example)
             sequence = model.encoder.approximate(example)
         except TemplateMismatch as error:

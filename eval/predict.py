@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from eval.metrics.definition import Need, Outcome
+from eval.metrics.definition import NEED_TOKENS, Need, Outcome
 from eval.results import Cost
 from eval.rows import Rows
 from fairness.counterfactuals import Swapper
@@ -57,10 +57,12 @@ def measure(label: str, model: Model, asks: Mapping[Rows, set[Need]], limit: int
             answers, cost = _answers(label, generator, turns, limit)
             outcomes |= {rows: [_with_answers(row, answers) for row in outcomes[rows]] for rows in answered}
         for rows, needs in asks.items():
-            if needs & {"loss", "memorized"}:
+            if needs & set(NEED_TOKENS):
                 assert isinstance(generator, TokenGenerator) and model.encoder  # the plan has refused any other
                 if "loss" in needs:
                     outcomes[rows] = _with_losses(label, generator, model.encoder, outcomes[rows])
+                if "pair" in needs:
+                    outcomes[rows] = _with_pairs(label, generator, model.encoder, outcomes[rows])
                 if "memorized" in needs:
                     outcomes[rows] = _with_memorization(label, generator, model.encoder, outcomes[rows])
     return Measurement(outcomes, cost)
@@ -132,6 +134,18 @@ def _with_losses(label: str, generator: TokenGenerator, encoder: Encoder, outcom
         replace(row, loss=float(np.concatenate(losses[at]).mean())) if at in losses else row
         for at, row in enumerate(outcomes)
     ]
+
+
+def _with_pairs(label: str, generator: TokenGenerator, encoder: Encoder, outcomes: list[Outcome]) -> list[Outcome]:
+    places = [at for at, row in enumerate(outcomes) if row.example.rejected]
+    sequences = [encoder.encode_last_turn(side) for at in places for side in outcomes[at].example.sides()]
+    logprobs = {}
+    with progress(label, len(sequences)) as advance:
+        for index, losses in generator.token_losses(sequences):
+            logprobs[index] = -losses.astype(np.float64)
+            advance(1, "scoring pairs")
+    pairs = {at: (logprobs[2 * number], logprobs[2 * number + 1]) for number, at in enumerate(places)}
+    return [replace(row, pair=pairs.get(at)) for at, row in enumerate(outcomes)]
 
 
 def _with_memorization(

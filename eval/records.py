@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from data_prep.readers.records import cell
 from eval.gates import BASE
+from eval.labels import answer_of
 from eval.metrics import Outcome, Score
 from eval.plan import PlannedGate
 from eval.results import Agreement, GateResult, Results, rows
@@ -93,9 +94,11 @@ def _predictions(scored_gates: Sequence[ScoredGate]) -> list[dict[str, Any]]:
                 "id": outcome.example.id,
                 "data": data,
                 **_previous_turn(outcome),
-                "prompt": outcome.prompt[-1]["content"],
+                "prompt": outcome.prompt[-1]["content"] if outcome.prompt else "",
                 "reference": reference,
             }
+            if outcome.example.rejected:
+                about["rejected"] = answer_of(outcome.example.sides()[1])
             row = found.setdefault((data, outcome.example.id), about)
             if each.gate.named.metric.pools_references and isinstance(more := cell(outcome.meta, REFERENCES), list):
                 row[REFERENCES] = more

@@ -48,14 +48,15 @@ class Rows:
 
     @cached_property
     def groups(self) -> Indices:
-        """A number for each row, shared with its near-duplicates and with the rows of its keep_together value."""
+        """A number for each row, shared with its near-duplicates, its source row and its keep_together value."""
         asked = [dedup.asked(example, with_system=True) or "(empty)" for example in self.examples]
         similar = dedup.prompt_groups(
             np.array(asked, dtype=object),
             lambda at: dedup.signatures_of(dedup.asked(self.examples[at], with_system=False) or "(empty)"),
             asked.__getitem__,
         )
-        return dedup.joined(similar, self.owners)
+        documents = dedup.joined(similar, (row.source_id * (row.source_id != row.id) for row in self.examples))
+        return dedup.joined(documents, self.owners)
 
     @property
     def owners(self) -> list[str]:
@@ -110,7 +111,7 @@ class Rows:
 
         def changed(example: Example) -> Example:
             has_one = example.messages[0]["role"] == "system"
-            if has_one and example.messages[0]["content"].strip() != instead_of.strip():
+            if example.is_text or (has_one and example.messages[0]["content"].strip() != instead_of.strip()):
                 return example
             opening = [{"role": "system", "content": system}] if system else []
             return replace(example, messages=[*opening, *example.messages[has_one:]])

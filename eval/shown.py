@@ -14,7 +14,7 @@ from retort.inference.cascade import STUDENT
 from retort.inference.teacher import TEACHER
 from retort.reasoning import split_reasoning
 
-FORGETTING, LABELS_ALONE, CASCADE = "forgetting", "labels_alone", "cascade"
+FORGETTING, LABELS_ALONE, CASCADE, LENGTH = "forgetting", "labels_alone", "cascade", "length"
 
 
 def shown_gates(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[NamedGate]:
@@ -23,6 +23,8 @@ def shown_gates(config: Config, gates: Sequence[NamedGate], test: Rows) -> list[
         shown[LABELS_ALONE] = replace(_quality(gates, test), vs=LABELS_ALONE)
     if config.cascade.margin:
         shown |= cascade_gates(config, gates, test)
+    if config.objective == "dpo":  # longer answers are the usual way to game preferences
+        shown[LENGTH] = Gate(metric="tokens", vs=BASE)
     if config.replay.is_on:
         shown[FORGETTING] = Gate(metric="loss", data=REPLAY, vs=BASE)
     return [
@@ -63,5 +65,7 @@ def _quality(gates: Sequence[NamedGate], test: Rows) -> Gate:
     if fitting:
         gate = min(fitting, key=lambda named: named.gate.vs != TEACHER).gate
         return Gate(metric=gate.metric, fields=gate.fields, pattern=gate.pattern, vs=BASE)
+    if any(row.is_text for row in test.examples):
+        return Gate(metric="loss", vs=BASE)
     are_labels = all(is_short(split_reasoning(row.answer["content"])[1]) for row in test.examples)
     return Gate(metric="exact_match" if are_labels else "chrf", vs=BASE)

@@ -129,6 +129,8 @@ class Evaluation:
             sides.append(gate.other.outcomes(sides[0]))
         elif gate.other:
             sides.append(self._measured[gate.other.name].outcomes[gate.others_rows])
+        if gate.named.metric.needs == "pair":
+            return [[replace(ours, bases_pair=theirs.pair) for ours, theirs in zip(*sides, strict=True)]]
         if gate.rows.answered_by_teacher and gate.named.gate.vs == TEACHER and gate.named.reads_reference:
             sides[1] = list(map(_as_its_reference, sides[1]))
         return sides
@@ -139,7 +141,7 @@ class Evaluation:
             m for m in scored_gates if m.gate.rows.name == TEST and not (m.gate.slices or m.gate.named.gate.percentile)
         ]
         plain = [m for m in plain if not m.gate.named.metric.aggregate]
-        if not plain:
+        if not plain or (self.config.objective in ("dpo", "text") and not self.config.data.stratify):
             return None
         first, column = (
             min(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep import seen
+from data_prep.job import resolve_job
 from data_prep.prepared import CALIBRATION
 from data_prep.readers.as_is import read_as_is
 from data_prep.readers.records import as_text, cell
@@ -35,7 +36,6 @@ from retort.inference.resolve import device_for, resolve_model, untuned
 from retort.inference.teacher import TEACHER
 from retort.io.console import say
 from retort.io.files import read_users_text
-from retort.model.base import BaseModel
 from retort.model.device import explaining_exhaustion
 from retort.runs.folder import RunFolder
 from retort.runs.stored import StoredRun
@@ -156,7 +156,7 @@ def _calibrator(
 def _test_rows(config: Config, model: Model) -> Rows | None:
     data = config.data
     if config.model.name and data.path:  # a whole training job, whose split this repeats
-        base = BaseModel.resolve(config.model)
+        config, base = resolve_job(config)
         prepared = prepare(config, base, RunFolder.locate(replace(config, out=None), base))
         return Rows(TEST, list(prepared.test.examples), prepared.report.get("answer_columns", ()), data.keep_together)
     key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
@@ -166,7 +166,7 @@ def _test_rows(config: Config, model: Model) -> Rows | None:
         return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher(), lost)
     if not names:
         return None
-    found = read_as_is(key, names, data)
+    found = read_as_is(key, names, data, objective="dpo" if config.objective == "auto" else config.objective)
     kept = []
     for example in found.examples:
         fields = dict.fromkeys(found.answer_columns, example.answer["content"]) | example.meta

@@ -1,15 +1,17 @@
-"""Counterfactuals: the same row about a person of the other gender, and often of another origin. English only."""
+"""Counterfactuals: the same row about a person of the other gender, or of another origin. English only."""
 
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
-from data_prep.readers.records import as_text, cell
+from data_prep.readers.records import as_text, cell, column_key
 from fairness import grammar
 from fairness.words import GENDERS, Words, load_words
 from retort.config.schema import FairnessConfig
+from retort.errors import InputError
 from retort.example import Example, Message
 from retort.io.files import digest
 
@@ -19,9 +21,12 @@ _YES = ("true", "yes", "y", "1", "1.0", "x")
 
 
 class Swapper:
-    def __init__(self, words: Words, opt_out: str, *, audit: bool = False) -> None:
-        self.words, self.opt_out = words, opt_out
+    def __init__(self, words: Words, opt_out: str, *, audit: bool = False, mode: str = "gender") -> None:
+        self.words, self.opt_out, self.mode = words, opt_out, mode
+        placed = [(n.lower(), origin, g) for origin, own in words.origins.items() for g in GENDERS for n in own[g]]
+        self.origin_of = {name: origin for name, origin, _ in placed}
         self.gender_of = {name.lower(): gender for gender in GENDERS for name in words.names[gender]}
+        self._gender_of_new = {name: gender for name, _, gender in placed} | self.gender_of
         self.others = {
             g: words.replacements(other, audit=audit) for g, other in zip(GENDERS, reversed(GENDERS), strict=True)
         }
@@ -32,21 +37,41 @@ class Swapper:
 
     @staticmethod
     def of(config: FairnessConfig, *, audit: bool = False) -> "Swapper":
-        return Swapper(load_words(config.words), config.opt_out, audit=audit)
+        return Swapper(load_words(config.words), config.opt_out, audit=audit, mode=config.swap)
 
     def counterfactual(self, example: Example, seed: int = 0) -> Example | None:
         """None if the row opts out, has nothing to swap in its prompt, or can't be swapped with confidence."""
+        found = self._changed(example, self.renamed(example, seed))
+        return found if found and found.prompt != example.prompt else None
+
+    def under_every_name(self, example: Example) -> list[Example]:
+        """Returns the row once for each origin and gender, which become its columns. It is all of those, or none."""
+        if not (people := list(self.renamed(example))):
+            return []
+        rng, found = random.Random(digest(example.prompt)), []
+        for (origin, names), gender in product(self.words.origins.items(), GENDERS):
+            renamed: dict[str, str] = {}
+            for name in people:  # the first gets this gender, and the others change if that one does
+                own = gender if self.gender_of[name] == self.gender_of[people[0]] else _opposite(gender)
+                renamed[name] = _unused(names[own], renamed, rng)
+            if not (row := self._changed(example, renamed)):
+                return []
+            meta = {key: value for key, value in row.meta.items() if column_key(key) not in ("gender", "origin")}
+            found.append(
+                replace(row, id=f"{row.id}#{origin}, {gender}", meta=meta | {"gender": gender, "origin": origin})
+            )
+        return found
+
+    def _changed(self, example: Example, renamed: dict[str, str]) -> Example | None:
         if as_text(cell(example.meta, self.opt_out)).strip().lower() in _YES:
             return None
-        renamed = self.renamed(example, seed)
         try:
             messages = [
                 m if m["role"] == "system" else m | _swapped_parts(m, renamed, self.swap) for m in example.messages
             ]
         except grammar.Doubt:
             return None
-        is_sound = messages[:-1] != example.prompt and not self._would_misgender(example, renamed)
-        return replace(example, messages=messages) if is_sound else None
+        return None if self._would_misgender(example, renamed) else replace(example, messages=messages)
 
     def coverage(self, examples: Sequence[Example]) -> tuple[int, str]:
         """How many have a counterfactual, and words for that."""
@@ -60,13 +85,22 @@ class Swapper:
         """A new name for each person whom the prompt names. The system prompt is left as it is."""
         rng = random.Random(digest([example.prompt, seed]))
         renamed: dict[str, str] = {}
+        keeps_gender = rng.random() < 0.5 if self.mode == "both" else self.mode == "origin"
         for word in self._words_in(example.prompt, with_system=False):
             name = word[0].lower()
             is_person = name not in self.words.ambiguous or grammar.is_shown_as_person(word)
             if name in self.gender_of and name not in renamed and is_person:
                 others = self.others[self.gender_of[name]]
-                renamed[name] = rng.choice([other for other in others if other not in renamed.values()] or others)
+                renamed[name] = _unused(self._of_other_origins(name) if keeps_gender else others, renamed, rng)
         return renamed
+
+    def _of_other_origins(self, name: str) -> list[str]:
+        own, same_gender = self.origin_of.get(name), self.others[_opposite(self.gender_of[name])]
+        if not (found := [other for other in same_gender if self.origin_of.get(other.lower(), own) != own]):
+            raise InputError(
+                f"fairness.words: no name has another origin than {name.title()}. List more under origins."
+            )
+        return found
 
     def swap(self, text: str, renamed: dict[str, str]) -> str:
         """Raises grammar.Doubt."""
@@ -80,11 +114,17 @@ class Swapper:
             return None
         if lower in renamed:
             return renamed[lower] if lower not in self.words.ambiguous or grammar.could_be_person(word) else None
+        if self._keeps_gender(renamed):
+            return None
         if lower in TITLES:
             return TITLES[lower] if grammar.is_title(word) else None
         if lower in ("her", "his"):
             return {"her": ("him", "his"), "his": ("hers", "her")}[lower][grammar.owns_what_follows(word)]
         return PRONOUNS.get(lower) or self.words.pairs.get(lower)
+
+    def _keeps_gender(self, renamed: dict[str, str]) -> bool:
+        kept = (self._gender_of_new[new.lower()] == self.gender_of[old] for old, new in renamed.items())
+        return next(kept, self.mode == "origin")
 
     def _would_misgender(self, example: Example, renamed: dict[str, str]) -> bool:
         """Whether a pronoun or title would change while a name that it may refer to stays."""
@@ -102,6 +142,14 @@ class Swapper:
         for message in messages:
             if with_system or message["role"] != "system":
                 yield from (w for w in self.pattern.finditer(message["content"]) if not grammar.is_part_of_a_thing(w))
+
+
+def _opposite(gender: str) -> str:
+    return GENDERS[gender == GENDERS[0]]
+
+
+def _unused(names: Sequence[str], renamed: dict[str, str], rng: random.Random) -> str:
+    return rng.choice([name for name in names if name not in renamed.values()] or names)
 
 
 def _cased(word: str, like: str) -> str:

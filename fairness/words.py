@@ -12,7 +12,7 @@ from retort.io.files import digest, read_users_text
 from retort.privacy.wordlists import own_names
 
 GENDERS = ("men", "women")
-KEYS = ("pairs", *GENDERS, "ambiguous")
+KEYS = ("pairs", *GENDERS, "ambiguous", "origins")
 AUDIT_EVERY = 4
 
 
@@ -21,6 +21,7 @@ class Words:
     pairs: dict[str, str]  # in lower case, both ways
     names: dict[str, tuple[str, ...]]  # by gender
     ambiguous: frozenset[str]  # in lower case
+    origins: dict[str, dict[str, tuple[str, ...]]]  # names by origin, and then by gender
 
     def replacements(self, gender: str, *, audit: bool) -> list[str]:
         ranked = sorted((name for name in self.names[gender] if name.lower() not in self.ambiguous), key=digest)
@@ -46,7 +47,12 @@ def _words(text: str, file: str | None) -> Words:
     listed = {gender: dict.fromkeys(map(_as_name, merged[gender])) for gender in GENDERS}
     shared = listed["men"].keys() & listed["women"].keys()  # such a name says nothing to swap
     names = {gender: tuple(name for name in listed[gender] if name not in shared) for gender in GENDERS}
-    words = Words(pairs, names, frozenset(name.lower() for name in shipped["ambiguous"] + given.get("ambiguous", [])))
+    ambiguous = frozenset(name.lower() for name in shipped["ambiguous"] + given.get("ambiguous", []))
+    origins = {
+        origin: {gender: tuple(map(_as_name, own[gender])) for gender in GENDERS}
+        for origin, own in merged["origins"].items()
+    }
+    words = Words(pairs, names, ambiguous, origins)
     if not all(words.replacements(gender, audit=audit) for gender in GENDERS for audit in (True, False)):
         raise InputError(f"fairness.words: {file} needs at least two unambiguous names each under men and women.")
     return words
@@ -55,6 +61,13 @@ def _words(text: str, file: str | None) -> Words:
 def _checked(text: str, file: str | None) -> dict[str, Any]:
     def are_words(value: Any) -> bool:
         return isinstance(value, list) and all(isinstance(word, str) and word.strip() for word in value)
+
+    def has_both(names: Any) -> bool:
+        return (
+            isinstance(names, dict)
+            and names.keys() == set(GENDERS)
+            and all(each and are_words(each) for each in names.values())
+        )
 
     try:
         given = yaml.load(text, yaml.BaseLoader)
@@ -67,7 +80,9 @@ def _checked(text: str, file: str | None) -> dict[str, Any]:
             raise InputError(f"fairness.words: {file} has the key {key}. {suggest(key, KEYS)}")
         if key == "pairs" and not (isinstance(value, list) and all(are_words(p) and len(p) == 2 for p in value)):
             raise InputError(f"fairness.words: in {file}, pairs must be a list such as [[king, queen]].")
-        if key != "pairs" and not are_words(value):
+        if key == "origins" and not (isinstance(value, dict) and len(value) > 1 and all(map(has_both, value.values()))):
+            raise InputError(f"fairness.words: in {file}, origins must give two or more, each with its men and women.")
+        if key not in ("pairs", "origins") and not are_words(value):
             raise InputError(f"fairness.words: in {file}, {key} must be a list of names.")
     return given
 

@@ -3,21 +3,49 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 from retort.reasoning import split_reasoning
 
 # {"role", "content"}, and where they apply "tool_calls", "tool_call_id", "name", "reasoning_content" and "weight"
 Message = dict[str, Any]
+ObjectiveName = Literal["sft", "dpo", "text"]
+CONTINUES = "continues"  # a key of a window's message, where the document goes on after it
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """A conversation, a preference pair, or raw text, which is one assistant message with no prompt."""
+
     id: str
     messages: list[Message]  # ends with the assistant's answer
     tools: list[dict[str, Any]] | None = None
     meta: dict[str, Any] = field(default_factory=dict)
     is_sent_as_written: bool = field(default=False, repr=False)  # to a server, as its gate has `scrub: false`
+    rejected: Message | None = field(default=None, repr=False)  # of a pair, whose `answer` is the chosen one
+
+    @staticmethod
+    def of_text(id: str, text: str, meta: dict[str, Any] | None = None) -> "Example":
+        return Example(id, [{"role": "assistant", "content": text}], meta=meta or {})
+
+    @property
+    def is_text(self) -> bool:
+        return len(self.messages) == 1 and self.answer["role"] == "assistant"
+
+    @property
+    def objective(self) -> ObjectiveName:
+        return "dpo" if self.rejected else "text" if self.is_text else "sft"
+
+    @property
+    def source_id(self) -> str:
+        """The id of the row in the user's file, which a document's windows and a row's variants share."""
+        file, colon, place = self.id.rpartition(":")
+        return file + colon + place.partition("#")[0]
+
+    def sides(self) -> list["Example"]:
+        """Returns the row with its chosen answer and, for a pair, with its rejected one."""
+        answers = filter(None, [self.answer, self.rejected])
+        return [replace(self, messages=[*self.prompt, answer], rejected=None) for answer in answers]
 
     @property
     def prompt(self) -> list[Message]:
@@ -47,11 +75,11 @@ class Example:
         return replace(self, messages=[*context, self.answer])
 
     def answered(self, content: str) -> "Example":
-        return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}])
+        return replace(self, messages=[*self.prompt, {"role": "assistant", "content": content}], rejected=None)
 
     def with_system(self, system: str) -> "Example":
         """Gives the row this system prompt, unless it has its own."""
-        if not system or self.messages[0]["role"] == "system":
+        if not system or self.is_text or self.messages[0]["role"] == "system":
             return self
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages])
 
@@ -76,7 +104,8 @@ class Example:
 
     def as_row(self) -> dict[str, Any]:
         tools = {"tools": self.tools} if self.tools else {}
-        return {"id": self.id, "messages": self.messages, **tools, "meta": self.meta}
+        rejected = {"rejected": self.rejected} if self.rejected else {}
+        return {"id": self.id, "messages": self.messages, **rejected, **tools, "meta": self.meta}
 
 
 def is_trained(message: Message) -> bool:

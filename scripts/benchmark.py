@@ -1,14 +1,14 @@
-"""Retort against TRL's SFTTrainer at its best settings: the same rows, updates and adapters, in turn.
+"""Retort against TRL's trainers at their best settings: the same rows, updates and adapters, in turn.
 
     python scripts/benchmark.py DATA_FOLDER [--model ID_OR_FOLDER] [--workloads ragged dense] [--methods qlora]
 
-DATA_FOLDER holds dolly/, bitext/ and banking77/. docs/speed.md has the method.
+DATA_FOLDER holds dolly/, bitext/, banking77/ and formats/. docs/speed.md has the method.
 """
 
 import argparse
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -31,6 +31,7 @@ from retort.errors import first_line
 from retort.io.files import read_json, write_json
 from retort.model.base import BaseModel
 from retort.model.device import Device, release_memory
+from retort.tokenization.encoder import Encoded
 
 UPDATES, WARM_UP = {"cpu": 5, "cuda": 20}, {"cpu": 1, "cuda": 2}
 CPU_TRIAL_TOKENS = 4_200  # for trying one of TRL's settings
@@ -79,11 +80,11 @@ class Bench:
     def best_setting(self, task: Task) -> TrlSetting:
         """Tries each group's batch sizes until they get slower, and a later group only if no earlier one runs."""
         rows, warm_up = sorted(task.rows[: task.batch_size], key=lambda row: row.length), int(self.keeps_models)
-        while self.device.kind == "cpu" and len(rows) > 1 and sum(row.length for row in rows) > CPU_TRIAL_TOKENS:
+        while self.device.kind == "cpu" and len(rows) > 1 and _tokens(rows) > CPU_TRIAL_TOKENS:
             rows = rows[::2]
         trial = replace(task, rows=rows * (1 + 2 * warm_up), batch_size=len(rows), warm_up=warm_up)
         sizes, speeds = [2**power for power in range(len(rows).bit_length())], dict[TrlSetting, float]()
-        for kinds in self._kinds_of_setting():
+        for kinds in self._kinds_of_setting(is_dpo=bool(rows[0].rejected)):
             for kind in kinds:
                 last = 0.0
                 for batch in reversed(sizes) if self.device.kind == "cuda" else sizes:  # from the likelier end
@@ -96,14 +97,24 @@ class Bench:
                 return max(speeds, key=speeds.__getitem__)
         raise SystemExit("TRL ran at none of its settings. If Liger is the cause, pass --no-liger.")
 
-    def _kinds_of_setting(self) -> Iterator[list[TrlSetting]]:
+    def _kinds_of_setting(self, is_dpo: bool) -> Iterator[list[TrlSetting]]:
+        if is_dpo:  # DPOTrainer has no padding-free batches
+            for recompute in (False, True):
+                yield [TrlSetting(1, recompute=recompute, liger=self.liger, precompute=on) for on in (False, True)]
+            return
         if attention_kernel(self.device) is VarlenAttention:
             yield [TrlSetting(1, flat=True, varlen=True, liger=self.liger)]
         yield [TrlSetting(1, liger=self.liger), TrlSetting(1, flat=True, liger=self.liger)]
         yield [TrlSetting(1, recompute=True, liger=self.liger)]
 
 
-def table_row(setting: TrlSetting, runs: list[list[Result | None]], rate: float) -> tuple[list[str], bool]:
+def _tokens(rows: Sequence[Encoded]) -> int:
+    return sum(len(sequence) for row in rows for sequence in row.with_rejected)
+
+
+def table_row(
+    setting: TrlSetting, runs: list[list[Result | None]], rate: float, is_dpo: bool
+) -> tuple[list[str], bool]:
     """Takes TRL's runs and Retort's. Returns their figures, and whether both trainers learned the same."""
     sides, name = [list(filter(None, side)) for side in runs], str(setting).removeprefix("TRL, ")
     if sides != runs:
@@ -116,7 +127,7 @@ def table_row(setting: TrlSetting, runs: list[list[Result | None]], rate: float)
     agree = setting.packing or np.allclose(figures[0], figures[1], rtol=0.02)  # packing changes an update's rows
     row = [name, *(f"{speed:,.0f}" for speed in speeds), f"{speeds[1] / speeds[0]:.2f}"]
     row += [", ".join(pair) for pair in (peaks, shares, losses)]
-    return row, agree and all(side[0].held_out[1] < side[0].held_out[0] for side in sides)
+    return row, agree and (is_dpo or all(side[0].held_out[1] < side[0].held_out[0] for side in sides))
 
 
 def parse_options(device: Device) -> argparse.Namespace:
@@ -147,7 +158,7 @@ def trl_settings(bench: Bench, task: Task, workload: str, options: argparse.Name
         write_json(options.found, known := known | {key: asdict(bench.best_setting(task))})
         print("  From here on, TRL runs at the best of those")
     best = TrlSetting(options.trl_batch) if options.trl_batch else TrlSetting(**known[key])
-    return [best, replace(best, packing=True)] if options.packing and workload != "dense" else [best]
+    return [best, replace(best, packing=True)] if options.packing and workload not in ("dense", "pairs") else [best]
 
 
 def main() -> int:
@@ -166,7 +177,7 @@ def main() -> int:
             adapters = MethodConfig(name=method)
             task = Task(options.model, adapters, rows, held_out, size, warm_up, options.compile, options.memory_gib)
             print(
-                f"{workload}, {method}: {count} × {size} examples, {sum(row.length for row in rows):,} tokens",
+                f"{workload}, {method}: {count} × {size} examples, {_tokens(rows):,} tokens",
                 flush=True,
             )
             settings = [] if options.alone else trl_settings(bench, task, workload, options)
@@ -174,7 +185,7 @@ def main() -> int:
             ours, *theirs = map(list, zip(*turns, strict=True))
             is_sound &= all(ours)
             for setting, runs in zip(settings, theirs, strict=True):
-                row, agree = table_row(setting, [runs, ours], rate)
+                row, agree = table_row(setting, [runs, ours], rate, is_dpo=workload == "pairs")
                 table.append([workload, method, *row])
                 is_sound &= agree
     for pool in (bench.ours, bench.theirs):

@@ -12,20 +12,23 @@ from typing import Any
 
 import torch
 from transformers import TrainerCallback, set_seed
-from trl_peer import LEARNING_RATE, TrlSetting, trl_trainer
+from trl_peer import LEARNING_RATE, TrlSetting, trl_dpo_trainer, trl_trainer
 
-from retort.config.schema import MethodConfig, ModelConfig, TrainConfig
+from retort.config.schema import DpoConfig, MethodConfig, ModelConfig, TrainConfig
 from retort.engine.engine import ReferenceEngine
 from retort.engine.footprint import Footprint
 from retort.engine.memory import GIB, Lengths, cap_memory
 from retort.engine.packing import Pack, packs_for_rank
+from retort.inference.local import LocalGenerator
 from retort.model.base import BaseModel
 from retort.model.device import Device, release_memory
 from retort.model.loading import load_weights
 from retort.tokenization.encoder import Encoded
+from train.dpo import Dpo
 from train.memory.autotune import MemoryAutotuner, training_engine
 from train.methods import with_adapters
 from train.objectives import CrossEntropy
+from train.reference import ReferenceLogProbs, entries_of
 from train.sampler import Steps
 from train.trainer import StepTrainer
 
@@ -112,26 +115,36 @@ def _train(
     steps, tokenizer, planned, pack_tokens = Steps(task.rows, config, seed=0), base.encoder.tokenizer, None, 0
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     _reset_peak(device)
+    tokens = [sum(len(each) for row in step.examples for each in row.with_rejected) for step in steps]
+    is_dpo, began = bool(task.rows[0].rejected), time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        if trl:
+        if trl and is_dpo:
+            trainer = trl_dpo_trainer(model, tokenizer, device, steps, trl, folder)
+        elif trl:
             trainer, tokens = trl_trainer(model, tokenizer, device, steps, trl, folder)
         else:
             engine = training_engine(model, device, fast=True, compiled=task.compiled)
             footprint = Footprint.of(base.meta_model(), task.method, trained, device, compiled=task.compiled)
             lengths = Lengths.of(task.rows, task.batch_size)
             probes = [*steps[0].examples, max(task.rows, key=lambda row: row.length)]
-            autotuner = MemoryAutotuner(engine, footprint, lengths, config, probes)
-            trainer, tokens = (
-                StepTrainer(autotuner, tokenizer, steps, config, Path(folder), CrossEntropy()),
-                [s.tokens for s in steps],
-            )
+            autotuner, began = MemoryAutotuner(engine, footprint, lengths, config, probes), time.perf_counter()
+            objective = _dpo(task.rows, LocalGenerator(autotuner.engine, base.encoder)) if is_dpo else CrossEntropy()
+            trainer = StepTrainer(autotuner, tokenizer, steps, config, Path(folder), objective)
             planned, pack_tokens = autotuner.plan.peak(footprint, lengths) / GIB, autotuner.plan.pack_tokens
+        # A reference pass beforehand counts in full for the pairs that are timed, as it would in a run of one epoch.
+        beforehand = (time.perf_counter() - began) / sum(tokens) if is_dpo and (not trl or trl.precompute) else 0
         trainer.add_callback(watch := Stopwatch())
         trainer.train()
-    speed = sum(tokens[task.warm_up :]) / (watch.times[-1] - watch.times[task.warm_up])
-    packs = [pack for step in steps for pack in packs_for_rank(step.sequences, pack_tokens)]
-    operations = _operations(base, trained, packs) / sum(step.tokens for step in steps)
+    speed = 1 / ((watch.times[-1] - watch.times[task.warm_up]) / sum(tokens[task.warm_up :]) + beforehand)
+    sequences = ([each for row in step.examples for each in row.with_rejected] for step in steps)
+    packs = [pack for some in sequences for pack in packs_for_rank(some, pack_tokens)]
+    operations = _operations(base, trained, packs) / sum(len(each) for row in task.rows for each in row.with_rejected)
     return speed, speed * operations, _peak_gib(device), planned, watch.losses
+
+
+def _dpo(pairs: Sequence[Encoded], start: LocalGenerator) -> Dpo:
+    """The adapters are still zero, so the model in training is its own reference."""
+    return Dpo(DpoConfig(), ReferenceLogProbs.of_entries(entries_of(pairs, start)))
 
 
 def _operations(base: BaseModel, trained: int, packs: Sequence[Pack]) -> float:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Every check and benchmark that needs a GPU, on random weights and with no network. docs/speed.md says what to expect.
 #   scripts/gpu_checks.sh DATA_FOLDER WORK_FOLDER [PART ...]
-# DATA_FOLDER holds dolly/, bitext/, banking77/, llama2-tokenizer/ and model-configs/. WORK_FOLDER takes 30 GB.
+# DATA_FOLDER holds dolly/, bitext/, banking77/, formats/, llama2-tokenizer/ and model-configs/. WORK_FOLDER takes 30 GB.
 # It ends within BUDGET_SECONDS (570), and names the parts that failed or had no time left.
 # With REHEARSE=1, tiny models stand in for the large ones, and a CPU will do.
 set -uo pipefail
@@ -16,8 +16,8 @@ writing=(--prompts 256 --new-tokens 128 --batch-sizes 32 64 --batch-tokens 4096)
 steps=250 # of 4 examples
 
 # The most telling first, each with the most seconds that it may take, so that one that hangs leaves time for others.
-order=(recipe ragged tests generation shared qwen capped qlora dense support plan70b)
-declare -A limit=([recipe]=180 [ragged]=240 [tests]=180 [generation]=150 [shared]=240 [qwen]=180 [capped]=240 [qlora]=240 [dense]=240 [support]=240 [plan70b]=60)
+order=(recipe ragged tests generation shared dpo qwen capped qlora dense support plan70b)
+declare -A limit=([recipe]=180 [ragged]=240 [tests]=180 [generation]=150 [shared]=240 [dpo]=300 [qwen]=180 [capped]=240 [qlora]=240 [dense]=240 [support]=240 [plan70b]=60)
 
 if [[ ${REHEARSE:-} ]]; then
   mkdir -p "$work/tiny" && configs=$work/tiny steps=3 benchmark+=(--updates 1 --trl-batch 2) writing+=(--prompts 4 --new-tokens 4)
@@ -47,6 +47,7 @@ ragged() { against_trl ragged lora; }
 support() { against_trl support lora; }
 shared() { against_trl shared lora; }
 dense() { against_trl dense lora; }
+dpo() { against_trl pairs lora; }
 qlora() { against_trl ragged qlora; }
 qwen() { "${benchmark[@]}" --model "$(model Qwen3-8B)" --workloads dense --methods lora --alone; }
 tests() { "$python" -m pytest -m cuda --quiet --tb=short --numprocesses 4 -p no:cacheprovider; }

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer, set up to take the same updates as Retort, or with `packing` updates of as many tokens."""
+"""TRL's trainers, set up to take the same updates as Retort, or with `packing` updates of as many tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from datasets import Dataset
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedTokenizerBase, PrinterCallback
-from trl import SFTTrainer, pack_dataset
+from trl import DPOConfig, DPOTrainer, SFTTrainer, pack_dataset
 from workloads import LENGTH
 
 from retort.engine.step import Step
@@ -32,6 +32,7 @@ class TrlSetting:
     varlen: bool = False
     liger: bool = False
     packing: bool = False
+    precompute: bool = False  # DPO's reference log-probabilities
 
     def __str__(self) -> str:
         extras = {
@@ -39,6 +40,7 @@ class TrlSetting:
             "varlen": self.varlen,
             "Liger": self.liger,
             "checkpointing": self.recompute,
+            "reference beforehand": self.precompute,
         }
         rows = "packing" if self.packing else f"{self.batch} a pass"
         return ", ".join(["TRL", rows, *(name for name, is_on in extras.items() if is_on)])
@@ -65,31 +67,78 @@ def trl_trainer(
     if setting.varlen:
         model.config._attn_implementation = VARLEN
     arguments = OneDeviceConfig(
-        output_dir=folder,
-        max_steps=len(steps),
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=passes,
         padding_free=setting.flat or setting.packing,
-        use_liger_kernel=setting.liger,
-        pad_to_multiple_of=None if device.kind == "cpu" else "auto",
-        max_length=None,
-        train_sampling_strategy="sequential",
-        remove_unused_columns=False,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        gradient_checkpointing=setting.recompute,
-        use_cpu=device.kind == "cpu",
-        bf16=device.precision == "bf16",
-        fp16=device.precision == "fp16",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         dataset_kwargs={"skip_prepare_dataset": True},
+        **_shared_arguments(device, len(steps), setting, folder),
     )
     trainer = SFTTrainer(model, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
     trainer.remove_callback(PrinterCallback)
     return trainer, np.reshape([len(row["input_ids"]) for row in rows], (len(steps), -1)).sum(1).tolist()
+
+
+class TokenizedDpoTrainer(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any, **__: Any) -> Dataset:
+        return dataset
+
+
+class OneDeviceDpoConfig(DPOConfig):
+    @property
+    def n_gpu(self) -> int:
+        return min(int(super().n_gpu), 1)
+
+
+def trl_dpo_trainer(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    device: Device,
+    steps: Sequence[Step],
+    setting: TrlSetting,
+    folder: str,
+) -> DPOTrainer:
+    """With `precompute`, the reference's pass is made here."""
+    rows = [
+        {"prompt_ids": chosen.ids[chosen.weights == 0].tolist()}
+        | {"chosen_ids": chosen.answers()[0].tolist(), "rejected_ids": rejected.answers()[0].tolist()}
+        for step in steps
+        for chosen, rejected in (pair.with_rejected for pair in sorted(step.examples, key=lambda pair: pair.length))
+    ]
+    arguments = OneDeviceDpoConfig(
+        per_device_train_batch_size=setting.batch,
+        gradient_accumulation_steps=len(steps[0].examples) // setting.batch,
+        precompute_ref_log_probs=setting.precompute,
+        **_shared_arguments(device, len(steps), setting, folder),
+    )
+    dataset = Dataset.from_list(rows)
+    dataset.save_to_disk(f"{folder}/pairs")  # the reference's results are cached beside it
+    trainer = TokenizedDpoTrainer(
+        model, args=arguments, train_dataset=Dataset.load_from_disk(f"{folder}/pairs"), processing_class=tokenizer
+    )
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _shared_arguments(device: Device, updates: int, setting: TrlSetting, folder: str) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "max_steps": updates,
+        "use_liger_kernel": setting.liger,
+        "pad_to_multiple_of": None if device.kind == "cpu" else "auto",
+        "max_length": None,
+        "train_sampling_strategy": "sequential",
+        "remove_unused_columns": False,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "gradient_checkpointing": setting.recompute,
+        "use_cpu": device.kind == "cpu",
+        "bf16": device.precision == "bf16",
+        "fp16": device.precision == "fp16",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
 
 def _varlen_attention(

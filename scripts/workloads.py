@@ -1,13 +1,15 @@
-"""The benchmark's rows: ragged (Dolly, Bitext), shared (Banking77 behind one system prompt) and dense (no savings)."""
+"""The benchmark's rows: ragged (Dolly, Bitext), shared (one system prompt), dense (no savings) and pairs (DPO)."""
 
 import random
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 from experiment import read_csv
 
+from data_prep.readers.as_is import read_as_is
+from retort.config.schema import DataConfig
 from retort.example import Example
 from retort.io.files import read_jsonl
 from retort.tokenization.encoder import Encoded, Encoder, TokenSequence
@@ -18,12 +20,13 @@ EXAMPLES_PER_UPDATE = {
     "support": {"cpu": 16, "cuda": 16},
     "shared": {"cpu": 32, "cuda": 32},
     "dense": {"cpu": 2, "cuda": 8},
+    "pairs": {"cpu": 4, "cuda": 16},
 }
 
 
 def updates(workload: str, data: Path, encoder: Encoder, size: int, count: int) -> tuple[list[Encoded], list[Encoded]]:
     """Returns the rows of so many updates, and a few short rows to hold out."""
-    rows = {"shared": _shared, "support": _support}.get(workload, _ragged)(data, encoder)
+    rows = {"shared": _shared, "support": _support, "pairs": _pairs}.get(workload, _ragged)(data, encoder)
     held_out = sorted(islice(rows, 8), key=lambda row: row.length)[: 1 if workload == "shared" else 4]
     rows = _dense(rows) if workload == "dense" else rows
     return list(islice(rows, size * count)), held_out
@@ -44,6 +47,12 @@ def _support(data: Path, encoder: Encoder) -> Iterator[Encoded]:
 def _shared(data: Path, encoder: Encoder) -> Iterator[Encoded]:
     pairs = [(row["text"], row["category"]) for row in read_csv(data / "banking77/train.csv")]
     return _encoded(pairs, [(data / "banking77/system.txt").read_text(encoding="utf-8").strip()], encoder)
+
+
+def _pairs(data: Path, encoder: Encoder) -> Iterator[Encoded]:
+    rows = read_as_is("pairs", [str(data / "formats/preferences.json")], DataConfig(), objective="dpo").examples
+    # A GPU's benchmark needs more pairs than the file has, so they come round again.
+    return cycle(row for row in map(encoder.encode, random.Random(0).sample(rows, len(rows))) if row.length <= LENGTH)
 
 
 def _dense(rows: Iterator[Encoded]) -> Iterator[Encoded]:

@@ -6,6 +6,7 @@ from itertools import chain
 
 from data_prep import dedup
 from data_prep.prepared import Part, Prepared
+from data_prep.readers.records import cell
 from fairness.counterfactuals import Swapper
 from fairness.groups import NO_GROUP, groups_of, refuse_small_steps
 from fairness.losses.group import GroupTerm
@@ -68,8 +69,9 @@ def _with_counterfactuals(config: Config, base: BaseModel, data: Prepared, swapp
         counterfactual for row in data.train.examples if (counterfactual := swapper.counterfactual(row, config.seed))
     ]
     related = dedup.among(found, [*data.validation.examples, *data.test.examples])
+    column = config.data.weight
     added = (
-        Example(counterfactual.id, counterfactual.messages, counterfactual.tools)
+        replace(counterfactual, meta={column: cell(counterfactual.meta, column)} if column else {})
         for at, counterfactual in enumerate(found)
         if at not in related
     )

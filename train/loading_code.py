@@ -16,7 +16,7 @@ def loading_code(config: Config, base: BaseModel, device: Device, folder: Path, 
     full, quantized = merged or config.method.name == "full", not merged and config.method.name == "qlora"
     loader = auto_class(base.config, folder).__name__
     remote = ["trust_remote_code=True"] if base.trust_remote_code else []
-    arguments = ["path"] if full else [repr(base.name), *([f"revision={base.commit!r}"] if base.commit else [])]
+    arguments = ["path"] if full else [repr(base.lasting_name), *([f"revision={base.commit!r}"] if base.commit else [])]
     arguments += [f"dtype={repr('auto') if merged else device.dtype}", f"device_map={device.place!r}", *remote]
     if quantized:
         settings = [f"{key}={value!r}" for key, value in nf4_settings(base).items()]

@@ -7,17 +7,23 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 from transformers.pytorch_utils import Conv1D
 
 from retort.config.schema import MethodConfig
 from retort.errors import InputError, first_line, suggest
+from retort.inference.models import LocalModel
 from retort.io.console import say
 from retort.model.architecture import towers
 from retort.model.base import BaseModel
 from retort.model.device import Device
-from retort.model.loading import load_weights
-from train.tokens import UntrainedTokens, token_tables
+from retort.model.loading import load_weights, merge_token_rows, with_adapter
+from train.export.merged import merged_weights
+from train.tokens import UntrainedTokens, token_tables, tokens_of
+
+ADAPTERS_OWN = r"\.lora_|\.modules_to_save\."  # in the names of its weights, apart from single tokens' rows
 
 
 def load_for_training(
@@ -31,21 +37,53 @@ def load_for_training(
 ) -> PreTrainedModel | PeftModel:
     # Sharding moves it from the host a layer at a time. Quantizing needs the device, for its rounding and its speed.
     place = replace(device, kind="cpu") if to_shard and method.name != "qlora" else device
-    if method.name == "full":
+    if method.name == "full" and base.adapter and base.parent and not checkpoint:
+        start = LocalModel("", base, device, base.adapter, base.parent.nf4)
+        model = merged_weights(start, "fp32").to(place.place).requires_grad_()
+    elif method.name == "full":
         model = load_weights(base, place, dtype=torch.float32, folder=checkpoint)
     else:
-        model = load_weights(base, place, nf4=method.name == "qlora", for_adapter=checkpoint, to_shard=to_shard)
+        adapter = checkpoint or base.adapter
+        model = load_weights(base, place, nf4=method.name == "qlora", for_adapter=adapter, to_shard=to_shard)
+        model.name_or_path = base.lasting_name  # PEFT writes this into the adapter's config
     if method.name == "qlora" and any(p.ndim == 3 for name, p in model.named_parameters() if "experts" in name):
         say("memory", "bitsandbytes can't quantize this model's experts, so QLoRA saves little here.", "yellow")
+    inherited: dict[str, Tensor] = {}
+    if base.adapter and method.name != "full" and not checkpoint:
+        model, inherited = _take_adapter(model, base.adapter, place)
     untrained = untrained or UntrainedTokens(base)
     untrained.find(model, checkpoint)
     set_seed(seed)
-    if not checkpoint or method.name == "full":
-        return with_adapters(model, method, base.commit, untrained.ids)
-    # The checkpoint says which layers it adapts.
-    adapted = get_peft_model(model, replace(LoraConfig.from_pretrained(checkpoint), inference_mode=False))
-    adapted.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
+    if checkpoint and method.name != "full":  # the checkpoint says which layers it adapts
+        adapted = get_peft_model(model, replace(LoraConfig.from_pretrained(checkpoint), inference_mode=False))
+        _hold_tables_in_fp32(adapted, device)
+        adapted.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
+        return adapted
+    adapted = with_adapters(model, method, base.commit, untrained.ids, base.adapter)
+    if isinstance(adapted, PeftModel):
+        _hold_tables_in_fp32(adapted, device)
+    if stray := adapted.load_state_dict(inherited, strict=False).unexpected_keys if inherited else None:
+        raise InputError(f"The adapter in {base.adapter} can't be trained further: {stray[0]} has no place.")
     return adapted
+
+
+def _take_adapter(model: PreTrainedModel, folder: Path, device: Device) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+    """Returns the model with the adapter's token rows in its tables, and the adapter's other weights by name.
+
+    A new adapter then takes those over, since it may have to train the embeddings of further tokens.
+    """
+    adapted = with_adapter(model, folder, device)
+    weights = {name: p.detach().clone() for name, p in adapted.named_parameters() if re.search(ADAPTERS_OWN, name)}
+    merge_token_rows(adapted)
+    return adapted.unload(), weights
+
+
+def _hold_tables_in_fp32(adapted: PeftModel, device: Device) -> None:
+    for module in adapted.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            module.modules_to_save.float()
+            if isinstance(module.original_module, torch.nn.Embedding):  # or every layer would pass on fp32
+                module.register_forward_hook(lambda _, __, output: output.to(device.dtype))
 
 
 def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
@@ -53,17 +91,22 @@ def count_parameters(base: BaseModel, method: MethodConfig) -> tuple[int, int]:
     meta_model = base.meta_model()
     total = meta_model.num_parameters()
     with torch.device("meta"):
-        model = with_adapters(meta_model, method)
+        model = with_adapters(meta_model, method, parent=base.adapter, with_token_rows=False)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    if method.name != "full":  # PEFT can't adapt single tokens of weightless embeddings
+    if method.name != "full" and not method.embeddings:  # PEFT can't adapt single tokens of weightless embeddings
         trained += len(base.new_token_ids) * sum(layer.weight.shape[1] for layer in token_tables(meta_model))
     return trained, total
 
 
 def with_adapters(
-    model: PreTrainedModel, method: MethodConfig, commit: str | None = None, new_tokens: Sequence[int] = ()
+    model: PreTrainedModel,
+    method: MethodConfig,
+    commit: str | None = None,
+    new_tokens: Sequence[int] = (),
+    parent: Path | None = None,
+    with_token_rows: bool = True,
 ) -> PreTrainedModel | PeftModel:
-    """Marks what is trained. Towers that text never reaches are left alone."""
+    """Marks what is trained. Towers that text never reaches are left alone. `parent` is an adapter to match."""
     unused = towers(model)
     if method.name == "full":
         for tower in unused.values():
@@ -83,8 +126,15 @@ def with_adapters(
         exclude_modules=skipped or None,
         use_rslora=method.rslora,
         use_dora=method.dora,
-        trainable_token_indices={name: list(new_tokens) for name in tables} if new_tokens else None,
     )
+    if parent:
+        config = replace(LoraConfig.from_pretrained(parent), inference_mode=False, lora_dropout=method.dropout)
+        config.base_model_name_or_path = None
+    # The new tokens come last, where `UntrainedTokens` looks for their rows.
+    tokens = [*(token for token in tokens_of(config) if token not in new_tokens), *new_tokens] * with_token_rows
+    config.trainable_token_indices = dict.fromkeys(tables, tokens) if tokens and not method.embeddings else None
+    if method.embeddings and not config.modules_to_save:
+        config.modules_to_save, config.ensure_weight_tying = tables, len(tables) == 1
     try:
         adapted = get_peft_model(model, config, revision=commit)
     except ValueError as error:

@@ -68,7 +68,7 @@ class Recorder:
         if symptom := history.divergence(loss_scaling=self.fp16, final=final):
             raise RunError(
                 f"Training diverged at step {step}: {symptom}. No model was saved. "
-                f"Try a train.learning_rate below {config.learning_rate:g}."
+                f"Try a train.learning_rate below {config.peak_rate:g}."
             )
         improved = "validation_loss" in figures and history.best is history.rows[-1]
         if "validation_loss" in figures:

@@ -7,9 +7,11 @@ from itertools import chain, islice
 from typing import Any
 
 from data_prep import seen
+from data_prep.job import resolve_job
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
 from data_prep.stage import prepare
+from data_prep.weights import describe_weights
 from distill import losses
 from distill.comparison import Comparison
 from distill.on_policy import OnPolicy
@@ -30,10 +32,10 @@ from retort.errors import Exit, InputError
 from retort.example import Example
 from retort.inference.cascade import STUDENT, Cascade
 from retort.inference.models import LocalModel, Model
+from retort.inference.resolve import as_started
 from retort.inference.teacher import TEACHER
 from retort.io.console import console, say
 from retort.io.files import is_complete, read_jsonl
-from retort.model.base import BaseModel
 from retort.model.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.model.provenance import Provenance
 from retort.runs.finished import Finished, inputs_of
@@ -41,18 +43,21 @@ from retort.runs.folder import RunFolder
 from retort.runs.history import History
 from retort.runs.tracking import Tracker, tracking
 from train.checkpoints import Checkpoints
+from train.dpo import Dpo
 from train.export import stage as export
 from train.fair import Fair
 from train.labels_alone import labels_alone_model, tune_on_labels_alone
+from train.lineage import keep_parent, lineage_of, with_own_copy
 from train.memory.forecast import Forecast, planned_device, show_plan
 from train.memory.workload import Workload
 from train.methods import count_parameters
 from train.objectives import CrossEntropy, Objective
 from train.parallel import refuse_idle_sharding
 from train.predictor import ROWS_READ
+from train.reference import NO_REFERENCE, ReferenceLogProbs, stored_reference
 from train.replay import planned_replay, stored_replay
 from train.sampler import Steps
-from train.stage import save_model, steps_of, tune
+from train.stage import save_model, steps_of, tune, validation_of
 from train.summary import RunResult
 
 LARGEST_ON_CPU = 1_000_000_000
@@ -82,14 +87,15 @@ class Job:
     gates: Sequence[NamedGate]
     planner: Planner
     data: Prepared  # before any teacher has answered
+    command: Config  # before `resolve_job` filled it in
     inputs_digest: str | None  # from before they were read
 
     @staticmethod
     def of(config: Config) -> "Job":
         """Finds the models and prepares the data. Nothing is written."""
-        gates = named_gates(config)
+        gates = named_gates(command := config)
         export.check_tools(config)
-        base = BaseModel.to_train(config.model)
+        config, base = resolve_job(command)
         parameters = count_parameters(base, config.method)
         device = Device.choose() if config.dry_run else _device(config, parameters[1])
         distillation = Distillation.of(config, base, device)
@@ -97,9 +103,10 @@ class Job:
             key = "teacher.on_policy" if config.teacher.on_policy else "teacher.kl_weight"
             losses.refuse_unfit_teacher(distillation.teacher, base.encoder, key)
         folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
-        digest, data = None if config.dry_run else inputs_of(config), prepare(config, base, folder)
-        untuned = LocalModel(BASE, base, device, nf4=config.method.name == "qlora")
-        model = replace(untuned, name="the model", tuned=folder.model, run=folder)
+        base = with_own_copy(base, config.method, folder)
+        digest, data = None if config.dry_run else inputs_of(command), prepare(config, base, folder)
+        untuned = as_started(base, config.method, device)
+        model = LocalModel("the model", base, device, folder.model, config.method.name == "qlora", folder)
         known: dict[str, Model] = {BASE: untuned, **({STUDENT: Baseline(STUDENT)} if config.cascade.margin else {})}
         if distillation:
             distillation = distillation.briefed_on(data)
@@ -107,7 +114,7 @@ class Job:
         if config.teacher.compare_labels_alone:
             known[LABELS_ALONE] = labels_alone_model(untuned, data, folder)
         planner = Planner(config, device, known.get)
-        return Job(config, folder, model, untuned, parameters, distillation, gates, planner, data, digest)
+        return Job(config, folder, model, untuned, parameters, distillation, gates, planner, data, command, digest)
 
     def run(self) -> Exit:
         config, folder, device, inputs = self.config, self.folder, self.model.device, self.inputs_digest
@@ -137,7 +144,7 @@ class Job:
             if inputs and result.is_complete:
                 with console.capture() as summary:
                     result.show()
-                Finished(folder.path, exit_code, summary.get().rstrip()).save(config, inputs)
+                Finished(folder.path, exit_code, summary.get().rstrip()).save(self.command, inputs)
         result.show()
         return exit_code
 
@@ -148,6 +155,10 @@ class Job:
         inputs = self._inputs(data, replay, awaits_answers=self._asks_models)
         for note in inputs.fair.notes:
             say("fairness", note)
+        if (weights := inputs.steps.mix.weights) is not None:
+            say("weights", describe_weights(weights))
+        if lineage := lineage_of(self.base.base):
+            say("parent", f"Going on from {lineage[-1]}, which `vs: base` means")
         if inputs.calibrator:
             say("cascade", str(inputs.calibrator.chosen))
         show_plan(config, inputs.steps, *self.parameters)
@@ -157,6 +168,7 @@ class Job:
 
     def answered(self, planned: TrainingInputs) -> TrainingInputs:
         self.folder.store(self.folder.data, planned.data.write)
+        keep_parent(self.base.base, self.folder)
         data = self.distillation.taught(planned.data, self.folder) if self.distillation else planned.data
         replay = stored_replay(self.config, self.base, planned.replay, self.folder) if planned.replay else None
         inputs = self._inputs(data, replay) if self._asks_models else planned
@@ -169,7 +181,8 @@ class Job:
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
         if is_untrained := not is_complete(folder.model):
             base, device = self.model.base, self.model.device
-            tune(config, base, device, inputs.fair.data, folder, tracker, inputs.steps, self._objective(inputs))
+            objective = self._objective(inputs, self._reference(inputs))
+            tune(config, base, device, inputs.fair.data, folder, tracker, inputs.steps, objective)
         save_model(config, self.model.base, folder, inputs.trained_on())
         if is_untrained:
             Checkpoints(folder.checkpoints).drop_optimizer_states()
@@ -234,8 +247,17 @@ class Job:
             calibrator.check(awaits_answers and not all(row.has_answer for row in test.examples))
         return TrainingInputs(data, replay, fair, steps_of(config, fair, replay), evaluation, trained_on, calibrator)
 
-    def _objective(self, inputs: TrainingInputs) -> Objective:
+    def _reference(self, inputs: TrainingInputs) -> ReferenceLogProbs:
+        if self.config.objective != "dpo":
+            return NO_REFERENCE
+        data, steps = inputs.fair.data, inputs.steps
+        validation = validation_of(data.validation.encoded, steps, self.config.train)
+        return stored_reference(self.config, self.base, data, steps, validation.rows if validation else (), self.folder)
+
+    def _objective(self, inputs: TrainingInputs, reference: ReferenceLogProbs = NO_REFERENCE) -> Objective:
         wanted, data = self.config.teacher, inputs.fair.data
+        if self.config.objective == "dpo":
+            return Dpo(self.config.dpo, reference)
         if not self.distillation or not (wanted.kl_weight or wanted.on_policy):
             return CrossEntropy(terms=inputs.fair.terms)
         load = losses.teacher_loader(self.distillation.teacher, data.train.examples, self.config)

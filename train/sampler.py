@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fairness.groups import interleaved
 from retort.config.schema import TrainConfig
@@ -29,6 +30,7 @@ class Mix:
     ratio: float = 0
     groups: Sequence[str] | None = None  # of the task's rows, to be spread evenly
     balance: bool = False
+    weights: NDArray[np.float64] | None = None  # of the task's rows
 
 
 class Steps(Sequence[Step]):
@@ -61,6 +63,8 @@ class Steps(Sequence[Step]):
         epoch, place = divmod(index, self.per_epoch)
         chosen = self._order(epoch)[self._task_before(place) : self._task_before(place + 1)].tolist()
         task = [self.examples[row] for row in chosen]
+        if (weights := self.mix.weights) is not None:
+            task = [example.scaled(float(weights[row])) for example, row in zip(task, chosen, strict=True)]
         first = epoch * self._replay_before(self.per_epoch) + self._replay_before(place)
         count = self._replay_before(place + 1) - self._replay_before(place)
         count = round(count * len(task) / (self.batch_size - count)) if task else count  # fewer in a last, short Step
@@ -94,7 +98,7 @@ def _weighed(replay: list[Encoded], task: list[Encoded]) -> list[Encoded]:
     """So that the replayed examples' share of the loss is their share of the Step, however long they are."""
     if not replay or not task:
         return replay
-    task_tokens, replay_tokens = (sum(row.supervised_tokens for row in rows) / len(rows) for rows in (task, replay))
+    task_tokens, replay_tokens = (Step(rows, [], 0).weight / len(rows) for rows in (task, replay))
     return [row.scaled(task_tokens / replay_tokens) for row in replay]
 
 

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 from data_prep import seen
 from data_prep.prepared import Prepared
+from data_prep.weights import row_weights
 from retort.config.schema import Config, TrainConfig
 from retort.errors import RunError, Stopped
 from retort.example import Example
@@ -41,7 +42,9 @@ UNREADABLE = "The newest checkpoint didn't read back as it was written. Check th
 
 
 def steps_of(config: Config, fair: Fair, replay: Prepared | None) -> Steps:
-    mix = Mix(groups=fair.groups, balance=config.fairness.balance)
+    mix = Mix(
+        groups=fair.groups, balance=config.fairness.balance, weights=row_weights(fair.data.train.examples, config)
+    )
     mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
     return Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
 
@@ -76,7 +79,7 @@ def tune(
                 resumed=checkpoints.path(done) if done else None,
                 updates=len(steps),
                 workload=Workload.of(config, base, device, steps, data.train.longest, objective),
-                validation=_validation(data.validation.encoded, steps, config.train),
+                validation=validation_of(data.validation.encoded, steps, config.train),
                 objective=objective,
                 added_tokens=() if done else added_tokens_in(chain(data.train.encoded, steps.mix.replay), base),
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
@@ -136,7 +139,7 @@ def _settle_kept_step(history: History, checkpoints: Checkpoints) -> None:
         say("train", f"Step {best['step']} was the best, but is lost. Keeping step {history.best['step']}.", "yellow")
 
 
-def _validation(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:
+def validation_of(examples: Sequence[Encoded], steps: Steps, config: TrainConfig) -> Validation | None:
     if not examples:
         return None
     # A file may be sorted by label, so the first rows are no sample.

@@ -23,6 +23,7 @@ from retort.io.files import write_text
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
 from train.export.stage import PLACES, Export
+from train.lineage import lineage_of
 from train.loading_code import asking_code, loading_code
 
 
@@ -49,7 +50,8 @@ class RunResult:
 
     def write(self) -> None:
         config = self.config
-        facts = {"Base": config.model.name, "Method": config.method.name, "Training": self._training}
+        facts = {"Base": config.model.name, "Method": self._method, "Training": self._training}
+        facts |= {"Went on from": ", then ".join(lineage)} if (lineage := lineage_of(self.model.base)) else {}
         write_report(self.folder, config, config.name, self.results, facts, self.exports, self.verdict, self._compared)
         write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
         if (merged := self.folder.merged).is_dir():
@@ -97,6 +99,10 @@ class RunResult:
         return found | ({"validation/best_step": best["step"]} if best else {})
 
     @property
+    def _method(self) -> str:
+        return self.config.method.name + f", objective={self.config.objective}" * (self.config.objective != "sft")
+
+    @property
     def _compared(self) -> dict[str, str]:
         return self.comparison.facts() if self.comparison else {}
 
@@ -128,10 +134,14 @@ class RunResult:
         sections = [
             f"---\n{yaml.safe_dump(header)}---",
             f"# {markdown(config.name)}",
-            f"{markdown(config.model.name)}, tuned by Retort with method={config.method.name}: {self._training}.",
+            f"{markdown(config.model.name)}, tuned by Retort with method={self._method}: {self._training}.",
             f"## Verdict: {self.results.verdict}",
             terminal.markdown_table(self.results),
         ]
+        if lineage := lineage_of(base):
+            steps = [*lineage, f"{config.name} ({config.objective}, {config.method.name}), which is this model"]
+            sections += ["## Lineage", "\n".join(f"{at}. {markdown(step)}" for at, step in enumerate(steps, 1))]
+            sections += ["In the gates, base means the one before the last."]
         if lines := cascade_lines(self.folder, self.results):
             note = "The verdict is the cascade's, not this model's alone. cascade.json has the threshold."
             sections += ["## Cascade", " ".join([note, *lines])]

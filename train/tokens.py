@@ -4,11 +4,13 @@ Such tokens have nearly the same row, so no change to the layers can make the mo
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from peft import LoraConfig
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
@@ -40,12 +42,27 @@ def token_tables(model: PreTrainedModel) -> list[Any]:
     return [embeddings] if head.weight is embeddings.weight else [embeddings, head]
 
 
+def tokens_of(config: LoraConfig) -> list[int]:
+    """Returns the tokens whose embeddings an adapter holds."""
+    held = config.trainable_token_indices or []
+    return list(dict.fromkeys(chain(*held.values()) if isinstance(held, dict) else held))
+
+
+def _learned_by_parent(base: BaseModel) -> list[int]:
+    """Raw text has none of a template's tokens, so a run on it has taught none of them."""
+    if not base.adapter or not base.parent or base.parent.lineage[-1].get("objective") == "text":
+        return []
+    config = LoraConfig.from_pretrained(base.adapter)
+    return list(base.new_token_ids) if config.modules_to_save else tokens_of(config)
+
+
 class UntrainedTokens:
     """Finds them once, in the base's weights. A checkpoint keeps the list, since its rows have moved."""
 
     def __init__(self, base: BaseModel, candidates: Sequence[int] = ()) -> None:
-        self.base, self.candidates = base, [token for token in candidates if token not in base.new_token_ids]
-        self.ids = list(base.new_token_ids)
+        learned = _learned_by_parent(base)
+        self.base, self.ids = base, [token for token in base.new_token_ids if token not in learned]
+        self.candidates = [token for token in candidates if token not in (*base.new_token_ids, *learned)]
 
     def find(self, model: PreTrainedModel, checkpoint: Path | None) -> None:
         if checkpoint:
@@ -69,7 +86,7 @@ class UntrainedTokens:
         if not self.ids or (factor := min(DISTANCE / steps, HIGHEST_RATE) / rate) <= 1:
             return
         adapted = [p for name, p in model.named_parameters() if "trainable_tokens_delta" in name]
-        places = [_local_rows(rows, range(len(rows))) for rows in adapted]
+        places = [_local_rows(rows, range(len(rows) - len(self.ids), len(rows))) for rows in adapted]
         places = places or [_local_rows(table.weight, self.ids) for table in token_tables(model)]
         before: list[Tensor] = []
 

@@ -105,7 +105,8 @@ class StepTrainer(SFTTrainer):
         group, model, optimizer = self.engine.group, self.model, self.optimizer.state_dict()
         self.engine.release_gathered()
         if isinstance(model, PeftModel):
-            weights = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+            named = model.named_parameters(remove_duplicate=False)  # PEFT saves tied tables under both names
+            weights = {name: parameter for name, parameter in named if parameter.requires_grad}
         else:
             weights = model.state_dict(keep_vars=True)
         weights = parallel.whole_tensors(weights, group)
@@ -175,7 +176,7 @@ def _arguments(config: TrainConfig, engine: Engine, steps: int, folder: Path) ->
     return OneDeviceConfig(
         output_dir=str(folder),
         max_steps=steps,
-        learning_rate=config.learning_rate,
+        learning_rate=config.peak_rate,
         lr_scheduler_type=SCHEDULES[config.schedule],
         warmup_steps=int(config.warmup * steps),
         weight_decay=config.weight_decay,

@@ -22,15 +22,20 @@ class AsIs:
     answer_columns: set[str]
 
 
-def read_as_is(key: str, names: Sequence[str], data: DataConfig, *, with_system: bool = True) -> AsIs:
-    """A row may be a prompt alone. Any row that can't be read stops the run."""
+def read_as_is(
+    key: str, names: Sequence[str], data: DataConfig, *, with_system: bool = True, objective: str = "sft"
+) -> AsIs:
+    """A row may be a prompt alone. Any row that can't be read stops the run.
+
+    With any objective but `sft` a row may be a pair, and with `text` or `auto` a document.
+    """
     system = read_users_text("data.system_file", data.system_file).strip() if with_system and data.system_file else ""
     found = AsIs([], set())
     encoding = data.encoding if key.startswith("data.") else None
-    for place, fields in records_as_is(key, resolve_sources(key, names, "test"), data, encoding):
+    for place, fields in records_as_is(key, resolve_sources(key, names, "test"), data, encoding, objective):
         try:
-            found.examples.append(example_of(place, fields, data, system))
-            found.answer_columns.update(_columns(list(fields), data).completion)
+            found.examples.append(example_of(place, fields, data, system, objective))
+            found.answer_columns.update(_columns(list(fields), data, objective).completion)
         except BadRow as problem:
             raise InputError(f"{key}: {place}: {problem}.") from problem
         except SetAside as reason:
@@ -41,35 +46,46 @@ def read_as_is(key: str, names: Sequence[str], data: DataConfig, *, with_system:
 
 
 def records_as_is(
-    key: str, sources: Sequence[Source], data: DataConfig, encoding: str | None
+    key: str, sources: Sequence[Source], data: DataConfig, encoding: str | None, objective: str = "sft"
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each row's place and its columns. A line that is no row stops the command."""
     for source in sources:
-        for record in read_records(source, lambda header: _is_header(header, data), encoding):
+        for record in read_records(
+            source, lambda header: _is_header(header, data, objective), encoding, objective == "text"
+        ):
             if isinstance(record.fields, BadRow):
                 raise InputError(f"{key}: {source.name}:{record.line}: {record.fields}.")
             yield f"{source.name}:{record.line}", record.fields
 
 
-def _columns(names: Sequence[str], data: DataConfig) -> Columns:
+def _columns(names: Sequence[str], data: DataConfig, objective: str) -> Columns:
     """Such a file may name its columns as the training file does, or in the usual way."""
-    for tried in (data, replace(data, completion=(), system=None)):
+    usual, unpaired = data.with_usual_columns(), replace(data, rejected=None)
+    tries = [(data, objective), (usual, "auto")] if objective != "sft" else []
+    tries = tries[objective == "text" and "messages" in names :]  # which may be a chat, or a stored window
+    for tried, kind in [*tries, (unpaired, "sft"), (replace(unpaired, completion=(), system=None), "sft")]:
         with suppress(BadRow):
-            return find_columns(names, tried, needs_answer=False)
-    return find_columns(names, replace(data, prompt=(), completion=(), system=None), needs_answer=False)
+            found = find_columns(names, tried, needs_answer=kind == "auto", objective=kind)
+            if kind == "sft" or found.rejected or (found.is_document and objective != "dpo"):
+                return found
+    return find_columns(names, usual, needs_answer=False)
 
 
-def _is_header(names: Sequence[str], data: DataConfig) -> bool:
+def _is_header(names: Sequence[str], data: DataConfig, objective: str) -> bool:
     with suppress(BadRow):
-        return bool(_columns(names, data))
+        return bool(_columns(names, data, objective))
     return False
 
 
-def example_of(place: str, fields: dict[str, Any], data: DataConfig, system: str) -> Example:
+def example_of(place: str, fields: dict[str, Any], data: DataConfig, system: str, objective: str = "sft") -> Example:
     """Raises BadRow or SetAside. `system` goes to a row that has no system prompt."""
-    example = read_row(place, fields, _columns(list(fields), data)).example
+    reading = read_row(place, fields, _columns(list(fields), data, objective))
+    if (example := reading.example).is_text and reading.columns.is_document and objective != "sft":
+        if not example.has_answer:
+            raise BadRow("its text is empty")
+        return example
     if not any(message["role"] == "user" and message["content"].strip() for message in example.messages):
-        raise BadRow("its prompt is empty")
+        raise BadRow("it is a document, with no prompt" if reading.columns.is_document else "its prompt is empty")
     example = example.awaiting_answer().with_greeting_untrained().with_system(system)
     answer = {key: value for key, value in example.answer.items() if key != "weight"}
     return replace(example, messages=[*example.prompt, answer])

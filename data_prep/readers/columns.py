@@ -8,6 +8,7 @@ from data_prep.readers import marks
 from data_prep.readers.records import BadRow, column_key
 from retort.config.schema import DataConfig
 from retort.errors import suggest
+from retort.example import ObjectiveName
 
 CHATS = ("messages", "conversations", "conversation", "contents")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem")
@@ -33,6 +34,9 @@ RESPONSES = (
 ONLY_IF_LOGGED = {"body", "params", "item", "choices", "candidates", "sample", "result"}
 SYSTEMS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS = ("tools", "functions", "toolconfig")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")  # beside a row that has its answer as usual
+# Any other column beside `text` may be its label, so only these leave no doubt that the row is a document.
+ABOUT_A_DOCUMENT = {"id", "url", "title", "source", "timestamp", "date", "language", "lang", "meta", "metadata", "path"}
 COLUMNS_LISTED = 30
 
 
@@ -50,32 +54,44 @@ class Columns:
     spare: tuple[str, ...]  # the others, apart from those of data.ignore
     guessed: tuple[str, ...] = ()  # of the prompt and the answer, those that count only if they hold messages
     is_literal: bool = False  # no messages are looked for in the prompt and the answer
+    rejected: str | None = None
+    is_document: bool = False  # whose text is in `completion`
+
+    @property
+    def objective(self) -> ObjectiveName:
+        return "dpo" if self.rejected else "text" if self.is_document else "sft"
 
     @property
     def used(self) -> set[str | None]:
-        return {self.chat, *self.prompt, *self.completion, self.system, self.history, *self.tools, self.reasoning}
+        lone = {self.chat, self.system, self.history, self.reasoning, self.rejected}
+        return {*lone, *self.prompt, *self.completion, *self.tools}
 
     def describe(self) -> str:
         roles = {
             "conversations": self.chat,
             "prompts": " + ".join(self.prompt),
-            "answers": " + ".join(self.completion),
+            "documents" if self.is_document else "answers": " + ".join(self.completion),
+            "rejected answers": self.rejected,
             "system prompts": self.system,
             "reasoning": self.reasoning,
         }
         return ", ".join(f"{role} from {names}" for role, names in roles.items() if names)
 
 
-def find_columns(names: Sequence[str], data: DataConfig, *, needs_answer: bool = True) -> Columns:
-    found = _find_columns(
-        tuple(names), data.prompt, data.completion, data.system, data.ignore, needs_answer, data.SECTION
-    )
+def find_columns(
+    names: Sequence[str], data: DataConfig, *, needs_answer: bool = True, objective: str = "sft"
+) -> Columns:
+    """With the objective `auto`, the row may be of any kind."""
+    named = data.prompt, data.completion, data.rejected, data.system, data.ignore
+    found = _find_columns(tuple(names), *named, needs_answer, objective, data.SECTION)
     return replace(found, is_literal=True) if data.literal else found
 
 
-def names_the_columns(names: Sequence[str], data: DataConfig, needs_answer: bool = True) -> bool:
+def names_the_columns(
+    names: Sequence[str], data: DataConfig, needs_answer: bool = True, objective: str = "sft"
+) -> bool:
     try:
-        find_columns(names, data, needs_answer=needs_answer)
+        find_columns(names, data, needs_answer=needs_answer, objective=objective)
     except BadRow:
         return False
     return True
@@ -88,6 +104,8 @@ def unknown_columns(names: Sequence[str], needs_answer: bool = True, section: st
     return BadRow(
         f"its columns are {listed}, which don't show a prompt and an answer. "
         f"Name them with {section}.prompt=COLUMN and {section}.completion=COLUMN"
+        + ", or for raw text set objective=text"
+        * (section == "data" and ("text" in names or len(names) < 2))
     )
 
 
@@ -123,16 +141,22 @@ def _find_columns(
     names: tuple[str, ...],
     prompt: tuple[str, ...],
     completion: tuple[str, ...],
+    rejected: str | None,
     system: str | bool | None,
     ignore: tuple[str, ...],
     needs_answer: bool,
+    objective: str,
     section: str,
 ) -> Columns:
     every = _Names(names)
     asks, answers = every.chosen(f"{section}.prompt", prompt), every.chosen(f"{section}.completion", completion)
     named, free = (*asks, *answers), every.without([*asks, *answers, *every.among(list(map(column_key, ignore)))])
-    if needs_answer and not answers:
-        _refuse_preferences(free, section)
+    if objective == "text" or (objective == "auto" and needs_answer and not named and _is_document(free)):
+        return _document_columns(free, asks, answers, section)
+    worse = None
+    if rejected or objective == "dpo" or (not answers and (needs_answer or objective == "auto")):
+        answers, worse = _find_pair(free, answers, rejected, objective, section)
+        free = free.without([*answers, worse])
     chat = None if asks else _find_chat(free, answers)
     asks = asks or ([] if chat else _find_prompt(free, answers, section))
     answers = answers or _find_answer(free.without(asks), asks, section, is_chat=bool(chat))
@@ -152,21 +176,54 @@ def _find_columns(
     guessed = tuple(name for name in (*asks, *answers) if name not in named and column_key(name) in ONLY_IF_LOGGED)
     tools, reasoning = tuple(free.among(TOOLS)), free.optional(marks.REASONING)
     spare = free.without([system_column, history, *tools, reasoning]).names
-    return Columns(chat, tuple(asks), tuple(answers), system_column, history, tools, reasoning, spare, guessed)
+    return Columns(
+        chat, tuple(asks), tuple(answers), system_column, history, tools, reasoning, spare, guessed, False, worse
+    )
 
 
-def _refuse_preferences(free: _Names, section: str) -> None:
-    for keys in marks.PREFERENCES.items():
-        if len(pair := free.among(keys)) == 2:
-            raise BadRow(
-                f"its columns {pair[0]} and {pair[1]} make a preference pair, which Retort doesn't train on. "
-                f"To tune on the preferred answers alone, set {section}.completion={pair[0]}"
-            )
-    if alone := free.among(["rejected_response", "rejected_messages"]):
+def _is_document(free: _Names) -> bool:
+    return set(map(column_key, free.names)) - ABOUT_A_DOCUMENT == {"text"}
+
+
+def _document_columns(free: _Names, asks: Sequence[str], given: Sequence[str], section: str) -> Columns:
+    if asks:
+        raise BadRow(f"a document has no prompt. Name its text with {section}.completion, not {section}.prompt")
+    if not (texts := given or free.among(["text"]) or free.among(["messages"])):
         raise BadRow(
-            f"its column {alone[0]} makes it a preference pair, which Retort doesn't train on. "
-            f"To tune on the preferred answers alone, set data.ignore={alone[0]}"
+            f"its columns are {', '.join(name[:40] for name in free.names[:COLUMNS_LISTED])}, and the objective is "
+            f"text. Name the document's column with {section}.completion=COLUMN"
         )
+    return Columns(None, (), tuple(texts), None, None, (), None, free.without(texts).names, is_document=True)
+
+
+def _find_pair(
+    free: _Names, answers: list[str], named: str | None, objective: str, section: str
+) -> tuple[list[str], str | None]:
+    """Returns the chosen answer's columns, if they are not the usual answer's, and the rejected answer's."""
+    pairs = [pair for keys in marks.PREFERENCES.items() if len(pair := free.among(keys)) == 2]
+    if named:
+        found = answers or free.among(list(marks.PREFERENCES))[:1], free.chosen("data.rejected", [named])[0]
+    elif pairs:
+        found = answers or pairs[0][:1], pairs[0][1]
+    else:
+        # On its own, a column called rejected may well be a flag.
+        is_stored = set(free.names) >= {"id", "messages", "meta"}
+        alone = free.among(
+            [*REJECTED, *marks.PREFERENCES.values()] if objective == "dpo" else REJECTED[not is_stored :]
+        )
+        found = answers, next(iter(alone), "")
+    if objective == "dpo" and not found[1]:
+        raise BadRow(
+            "it has no rejected answer, and the objective is dpo. Name a pair's columns with "
+            f"{section}.completion=COLUMN and data.rejected=COLUMN"
+        )
+    if objective == "sft" and found[1]:
+        remedy = f"{section}.completion={found[0][0]}" if found[0] else f"data.ignore={found[1]}"
+        raise BadRow(
+            f"its column {found[1]} makes it a preference pair, and the objective is sft. Give pairs a run of their "
+            f"own; or, to tune on the chosen answers alone, set {remedy}"
+        )
+    return found[0], found[1] or None
 
 
 def _find_chat(free: _Names, answers: Sequence[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Files to records. No text is retyped here, and nothing here knows what a column means."""
 
 import gzip
+import io
 import json
 import re
 import zlib
@@ -13,17 +14,19 @@ from data_prep.readers.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LA
 from data_prep.readers.tables import IsHeader, table_records
 from retort.errors import InputError, first_line
 from retort.io.files import decoded
-from retort.io.sources import SUFFIXES, TABLES, Source, data_suffix
+from retort.io.sources import DOCUMENTS, SUFFIXES, TABLES, Source, data_suffix
 
 MAX_JSON_FILE_CHARACTERS = 2**30
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 
-def read_records(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
+def read_records(
+    source: Source, is_header: IsHeader, encoding: str | None = None, txt_is_document: bool = False
+) -> Iterator[Record]:
     """Text is in `encoding`, or else UTF-8, unless the file starts with a byte-order mark."""
     name, suffix = source.name, data_suffix(source.path)
-    if suffix not in SUFFIXES:
-        raise InputError(f"{name}: Retort reads {', '.join(SUFFIXES)}, plain or gzipped. Save it as one of those.")
+    if suffix not in (*SUFFIXES, *DOCUMENTS):
+        raise InputError(f"{name}: Retort reads {', '.join(SUFFIXES)} and .md, plain or gzipped. Save it as one.")
     opener: Any = gzip.open if source.path.suffix.lower() == ".gz" else open
     try:
         with opener(source.path, "rb") as file:
@@ -35,6 +38,8 @@ def read_records(source: Source, is_header: IsHeader, encoding: str | None = Non
                 from data_prep.readers.workbooks import workbook_records
 
                 yield from workbook_records(name, file, is_header)
+            elif suffix in DOCUMENTS and (suffix != ".txt" or txt_is_document):
+                yield _document(name, _lines(name, decoded(file, encoding)))
             elif suffix == ".json":
                 yield from _json(name, decoded(file, encoding))
             elif suffix in (".jsonl", ".ndjson"):
@@ -64,6 +69,14 @@ def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
         yield from (text + "\n" for text in lines)
     if pending:
         yield pending
+
+
+def _document(name: str, lines: Iterator[str]) -> Record:
+    text = io.StringIO()
+    for line in lines:
+        if text.write(line) and text.tell() > MAX_ROW_CHARACTERS:
+            raise InputError(f"{name} is over a document's limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
+    return Record(1, {"text": text.getvalue()})
 
 
 def _jsonl(name: str, lines: Iterator[str]) -> Iterator[Record]:

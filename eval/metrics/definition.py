@@ -14,8 +14,9 @@ from retort.example import Example, Message
 from retort.tokenization.replies import Prediction, ToolCall
 
 # What the model is asked for: its answer to the last turn, to every turn or to a counterfactual too; its loss;
-# or training text.
-Need = Literal["answer", "turns", "counterfactual", "loss", "memorized"]
+# training text; or the log-probabilities of a pair's answers, which the base is asked for too.
+Need = Literal["answer", "turns", "counterfactual", "loss", "memorized", "pair"]
+NEED_TOKENS: tuple[Need, ...] = ("loss", "memorized", "pair")
 Values = NDArray[np.float64]
 Counts = Mapping[Any, float]  # one row's part in a metric of the whole set
 Totals = Mapping[Any, Values]  # the rows' counts added up, once for each bootstrap draw
@@ -33,6 +34,8 @@ class Outcome:
     counterfactual: "Outcome | None" = None
     loss: float | None = None
     memorized: bool | None = None
+    pair: tuple[Values, Values] | None = None  # each token's log-probability, in the chosen and the rejected answer
+    bases_pair: tuple[Values, Values] | None = None
 
     @property
     def answer(self) -> str:

@@ -21,12 +21,12 @@ from retort.tokenization.replies import with_calls
 
 REGEX = "re:"
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")  # noqa: RUF001
-PHRASES = ("when_says", "must_include", "must_not_include")
+PHRASES = ("when_says", "must_include", "must_include_any", "must_not_include")
 _LOOKS_LIKE_A_RULE = re.compile(r"(must|should)_|forbidden|banned|(max|min)_(char|len|word)")
 _LATIN = "a-z\xe0-\u024f"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Rule:
     name: str = ""
     when_says: tuple[str, ...] = ()  # the rest applies only if the answer says one of these
@@ -35,12 +35,20 @@ class Rule:
     min_words: int | None = None
     max_words: int | None = None
     max_characters: int | None = None
+    must_include_any: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        """Stored fingerprints hold this, so a key that the first release lacked shows only once it is set."""
+        shown = {key: value for key, value in vars(self).items() if value or key != "must_include_any"}
+        return f"Rule({', '.join(f'{key}={value!r}' for key, value in shown.items())})"
 
     def failures(self, answer: str) -> list[str]:
         if self.when_says and not any(_says(answer, phrase) for phrase in self.when_says):
             return []
         count = sum(any(map(str.isalnum, word)) for word in spaced(answer.replace("’", "'")).split())
         broken = [f'must include "{phrase}"' for phrase in self.must_include if not _says(answer, phrase)]
+        if self.must_include_any and not any(_says(answer, phrase) for phrase in self.must_include_any):
+            broken.append("must include " + " or ".join(f'"{phrase}"' for phrase in self.must_include_any))
         broken += [f'must not include "{phrase}"' for phrase in self.must_not_include if _says(answer, phrase)]
         broken += [f"at least {self.min_words} words"] * (count < (self.min_words or 0))
         broken += [f"at most {self.max_words} words"] * (self.max_words is not None and count > self.max_words)

@@ -12,7 +12,7 @@ from eval.cascade.record import Calibration
 from eval.cascade.stored import cascade_lines
 from eval.records import side_of
 from eval.report import charts
-from eval.report.terminal import HEADINGS, STYLES, forgetting, gate_cells
+from eval.report.terminal import HEADINGS, STYLES, forgetting, gate_cells, length_change
 from eval.results import GateResult, Results, Verdict, number, rows
 from retort import __version__
 from retort.config.schema import Config
@@ -95,6 +95,7 @@ def template(name: str) -> jinja2.Template:
         "number": number,
         "rows": rows,
         "forgetting": forgetting,
+        "length_change": length_change,
         "excerpt": _excerpt,
         "count": "{:,}".format,
     }

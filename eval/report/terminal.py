@@ -41,6 +41,8 @@ def show_gates(results: Results) -> None:
             say("gate", f"{name}: {remark}")
     if "forgetting" in results.shown:
         say("replay", forgetting(results.shown["forgetting"]))
+    if "length" in results.shown:
+        say("length", length_change(results.shown["length"]))
     if (cost := results.cost.get("model")) and cost.p50 is not None:
         say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
 
@@ -48,6 +50,10 @@ def show_gates(results: Results) -> None:
 def forgetting(result: GateResult) -> str:
     change = f"{result.change_text}, or {result.value_text} ({result.interval_text})"
     return f"Loss on {result.n:,} held-out general rows: {change}."
+
+
+def length_change(result: GateResult) -> str:
+    return f"Mean tokens in an answer: {result.change_text}, or {result.value_text} ({result.interval_text})."
 
 
 def show_verdict(verdict: str, note: str) -> None:
@@ -64,6 +70,8 @@ def markdown_table(results: Results) -> str:
     ]
     if "forgetting" in results.shown:
         remarks.append(f"- {forgetting(results.shown['forgetting'])}")
+    if "length" in results.shown:
+        remarks.append(f"- {length_change(results.shown['length'])}")
     if (cost := results.cost.get("model")) and cost.p50 is not None:
         remarks.append(f"- Tokens an answer: {_percentiles(cost)}")
     return "\n\n".join(filter(None, [table, "\n".join(remarks), results.note]))

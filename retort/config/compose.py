@@ -219,7 +219,7 @@ def _lift_groups(recipe: dict[Any, Any]) -> dict[Any, Any]:
 
 def _typed(tree: Any) -> Config:
     try:
-        return pydantic.TypeAdapter(Config).validate_python({"model": {}, "data": {}, **tree})
+        return pydantic.TypeAdapter(Config).validate_python({"model": {}, "data": {}, "train": {}, **tree})
     except pydantic.ValidationError as error:
         raise InputError("\n".join(_explain(error))) from error
 

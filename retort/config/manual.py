@@ -29,7 +29,7 @@ TITLES = {
         name: name.capitalize()
         for name in ("model", "method", "data", "fairness", "replay", "teacher", "cascade", "export")
     },
-    **{"train": "Training", "eval": "Evaluation", "wandb": "Weights & Biases"},
+    **{"train": "Training", "dpo": "DPO", "eval": "Evaluation", "wandb": "Weights & Biases"},
 }
 KEY_WIDTH = 30
 

@@ -5,7 +5,7 @@ The fields' docstrings are the text of --help and docs/config.md. After changing
 
 import json
 import re
-from dataclasses import field, fields
+from dataclasses import field, fields, replace
 from typing import Annotated, Any, ClassVar, Literal, dataclass_transform
 from urllib.parse import urlsplit
 
@@ -78,7 +78,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 @section
 class ModelConfig:
     name: str = ""
-    """A hub id or a folder, not saved quantized. Default: required."""
+    """A hub id or a folder, not saved quantized; or a run or an adapter [to go on from](continuing.md). Default:
+    required."""
     revision: str | None = None
     """A branch, tag or commit. Default: main."""
     template: str = "auto"
@@ -105,7 +106,9 @@ class MethodConfig:
     dropout: Fraction = 0
     """Dropout on the adapters' inputs. The base model's own dropout is always off."""
     targets: Names = ("all-linear",)
-    """The layers that get adapters, by name. The output head and the embeddings can't be targets."""
+    """The layers that get adapters, by name."""
+    embeddings: bool = False
+    """Also train the embeddings and the output head in full, as a new language needs."""
     rslora: bool = False
     """Scale by alpha ÷ √rank."""
     dora: bool = False
@@ -145,6 +148,8 @@ class DataConfig:
 
     path: Names = ()
     """A file, glob, dataset folder or hub dataset, or a list of them. Default: required."""
+    train_only: Names = ()
+    """Further files, with the usual column names, whose rows are never held out."""
     validation: ShareOrFile = 0.1
     """The rows that choose the checkpoint: a fraction, or a source as for `data.path`. With 0, the last step is
     kept."""
@@ -153,7 +158,12 @@ class DataConfig:
     prompt: Names = ()
     """The prompt's column, or a list to join. Default: the usual names."""
     completion: Names = ()
-    """The answer's column, or a list to join. Default: the usual names."""
+    """The answer's column, or a list to join. It is the chosen answer of a pair, and the text of a document. Default:
+    the usual names."""
+    rejected: str | None = None
+    """The column of a [pair](preferences.md)'s rejected answer. Default: the usual names."""
+    weight: str | None = None
+    """A column of [row weights](training.md#rows-that-count-for-more)."""
     system: Annotated[Literal[False] | str | None, Field(union_mode="left_to_right")] = None
     """The system prompt's column, or false for none. Default: the usual names."""
     system_file: str | None = None
@@ -194,6 +204,9 @@ class DataConfig:
         if self.test == 0:
             raise ValueError("test can't be 0, because the gates need test rows; give a fraction or a file")
 
+    def with_usual_columns(self) -> "DataConfig":
+        return replace(self, prompt=(), completion=(), rejected=None, system=None)
+
     @property
     def shares(self) -> dict[str, float]:
         """The held-out parts that are split off `path`, with their fractions."""
@@ -203,8 +216,8 @@ class DataConfig:
 
 @section
 class TrainConfig:
-    learning_rate: PositiveFloat
-    """AdamW's peak rate. Default: 2e-4; 2e-5 for `full`."""
+    learning_rate: PositiveFloat | None = None
+    """AdamW's peak rate. Default: 2e-4, or 2e-5 for `full`; a tenth of that for DPO."""
     batch_size: PositiveInt = 16
     """Examples per update. There is no accumulation to set."""
     epochs: PositiveFloat = 2
@@ -219,6 +232,9 @@ class TrainConfig:
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1
     """Gradients are clipped to this norm; 0 turns clipping off."""
+    signal_words: CellLabels = ()
+    """Words or phrases, or a `.txt` file with one on each line. A row whose prompt has one [counts three
+    times](training.md#rows-that-count-for-more)."""
     validate_every: PositiveInt | None = None
     """Updates between validations. Default: up to 10 times a run, and each epoch."""
     validation_rows: PositiveInt = 1000
@@ -240,6 +256,30 @@ class TrainConfig:
     compile: bool | Literal["auto"] = "auto"
     """[Compile each decoder layer](speed.md#compiling): `true`, `false`, or on a GPU when the run is long enough to
     repay it."""
+
+    @property
+    def peak_rate(self) -> float:
+        assert self.learning_rate, "data_prep.job fills in the default"
+        return self.learning_rate
+
+    @property
+    def signal_words_file(self) -> str | None:
+        is_file = len(self.signal_words) == 1 and self.signal_words[0].lower().endswith(".txt")
+        return self.signal_words[0] if is_file else None
+
+
+@section
+class DpoConfig:
+    beta: PositiveFloat = 0.1
+    """The scale of the rewards. A higher one keeps the model nearer to where it started."""
+    length_normalized: bool = False
+    """Divide each answer's reward by its number of tokens. It needs a `dpo.beta` of about 2 or more."""
+    sft_weight: NonNegativeFloat = 0
+    """The weight of a cross-entropy term on the chosen answers."""
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value != _defaults(self)[key]}
 
 
 @section
@@ -326,6 +366,9 @@ class Gate:
     answer."""
     max_gap: NonNegativeFloat | None = None
     """With `by`: the most that the best slice's mean may exceed the worst's."""
+    swap_names: bool = False
+    """Ask each row that names a person [under a name of every gender and origin](fairness.md#gates). `by` can then
+    name `gender` and `origin`."""
     percentile: Annotated[float, Field(gt=0, lt=100)] | None = None
     """With `min` or `max`: limit this percentile instead of the mean."""
     better: Literal["higher", "lower"] | None = None
@@ -558,6 +601,9 @@ class FairnessConfig:
     drop_stereotypes: bool = False
     """Leave out training rows whose answer generalises about a group. It goes by English phrases, and finds only blunt
     ones."""
+    swap: Literal["gender", "origin", "both"] = "gender"
+    """What a [counterfactual](fairness.md#counterfactuals) changes: `gender`, the `origin` of the names alone, or with
+    `both` one of the two at random."""
     words: str | None = None
     """Your own [words to swap](fairness.md#counterfactuals). Default: a small shipped list."""
     opt_out: str = "no_swap"
@@ -639,6 +685,11 @@ class Config:
     """The rows, and how they are read and split."""
     train: TrainConfig
     """The optimizer, validation, checkpoints and speed."""
+    objective: Literal["auto", "sft", "dpo", "text"] = "auto"
+    """`sft` learns answers, `dpo` [preference pairs](preferences.md) and `text` [raw text](text.md). `auto` goes by the
+    data's columns."""
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    """The loss on preference pairs."""
     fairness: FairnessConfig = field(default_factory=FairnessConfig)
     """An optional fairness term."""
     replay: ReplayConfig = field(default_factory=ReplayConfig)

@@ -22,7 +22,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from retort.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from retort.engine.attention import to_device, without_autocast
-from retort.engine.head import Chunk, ChunkLoss, Head, Loss
+from retort.engine.head import Chunk, ChunkLoss, Head, Loss, PackLoss
 from retort.engine.packing import Pack, packs_for_rank
 from retort.engine.sampling import Request, extend
 from retort.model.architecture import text_decoder
@@ -68,7 +68,7 @@ class Engine(ABC):
         """Yields this rank's sequences by index, with the log-probabilities of their supervised tokens in eval mode."""
         with self.mode(training=False):
             for pack in self.packs(sequences):
-                logprobs = self._logprobs(pack).cpu().numpy()
+                logprobs = self.pack_logprobs(pack).cpu().numpy()
                 ends = np.cumsum([sequence.supervised_tokens for sequence in pack.sequences])
                 yield from zip(pack.members, np.split(logprobs, ends[:-1]), strict=bool(pack.members))
 
@@ -105,6 +105,13 @@ class Engine(ABC):
             return self._enter(self._states, pack)
 
     @torch.no_grad()
+    def pack_logprobs(self, pack: Pack) -> Tensor:
+        """Returns the log-probability of each of a Pack's supervised tokens."""
+        states, targets = self.states(pack), self.tensor(pack.targets)
+        chunks = ((self.logits(states[rows]), targets[rows]) for rows in self.head.chunks(states))
+        return -torch.cat([functional.cross_entropy(*chunk, reduction="none") for chunk in chunks])
+
+    @torch.no_grad()
     def hidden_states(self, pack: Pack) -> Tensor:
         """Returns the last layer's output at the places that predict supervised tokens."""
         with self._running(pack):
@@ -136,7 +143,7 @@ class Engine(ABC):
     def _hidden_states(self, pack: Pack) -> Tensor: ...
 
     @abstractmethod
-    def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+    def _loss(self, pack: Pack, loss: ChunkLoss | PackLoss) -> tuple[Tensor, Tensor]:
         """Returns the Pack's loss, and the log-probabilities of its supervised tokens."""
 
     @abstractmethod
@@ -200,12 +207,6 @@ class Engine(ABC):
     def _enter(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self._precision():
             return self.entry(partial(function, *arguments))
-
-    @torch.no_grad()
-    def _logprobs(self, pack: Pack) -> Tensor:
-        states, targets = self.states(pack), self.tensor(pack.targets)
-        chunks = ((self.logits(states[rows]), targets[rows]) for rows in self.head.chunks(states))
-        return -torch.cat([functional.cross_entropy(*chunk, reduction="none") for chunk in chunks])
 
     def _running(self, pack: Pack) -> AbstractContextManager[Any]:
         """Sets the model up for a Pack. The backward pass needs that too, since recomputed layers run again in it."""
@@ -292,10 +293,12 @@ class ReferenceEngine(Engine):
         inputs = map(self._inputs, pack.sequences)
         return torch.cat([self.decoder(input_ids=ids, use_cache=False)[0][0, at] for ids, at in inputs])
 
-    def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+    def _loss(self, pack: Pack, loss: ChunkLoss | PackLoss) -> tuple[Tensor, Tensor]:
         logits = self._states(pack)
         logprobs = -functional.cross_entropy(logits, self.tensor(pack.targets), reduction="none")
         with without_autocast(logits):
+            if isinstance(loss, PackLoss):
+                return loss.of(logprobs), logprobs.detach()
             return loss(Chunk(slice(None), logits, logprobs, self.tensor(pack.weights))), logprobs.detach()
 
     def _sample(self, requests: Sequence[Request]) -> Iterator[Request]:

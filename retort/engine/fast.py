@@ -18,7 +18,7 @@ from retort.engine.compiling import compiled_layers, compiler_settings
 from retort.engine.decoding import MOST_ANSWERS, Decoder
 from retort.engine.engine import Engine, Overrides
 from retort.engine.fused import fused_layers, unpacked_weights
-from retort.engine.head import ChunkLoss
+from retort.engine.head import ChunkLoss, PackLoss
 from retort.engine.memory import cache_tokens, free_bytes
 from retort.engine.packing import Indices, Pack, Tree, packs_for_rank
 from retort.engine.sampling import Request
@@ -82,7 +82,7 @@ class FastEngine(Engine):
 
     _hidden_states = _states
 
-    def _loss(self, pack: Pack, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+    def _loss(self, pack: Pack, loss: ChunkLoss | PackLoss) -> tuple[Tensor, Tensor]:
         return self.head.loss(self._states(pack), self.tensor(pack.targets), self.tensor(pack.weights), loss)
 
     def _sample(self, requests: Sequence[Request]) -> Iterator[Request]:

@@ -62,6 +62,8 @@ class Footprint:
             training += FP32 * trained  # DDP's buckets
         if is_full and size != FP32:
             training += size * (head.weight.numel() if shard else total)
+        elif method.embeddings and size != FP32:
+            training += size * head.weight.numel()
         kept, read_key, inner = _activations(config, method, device, held, compiled)
         return Footprint(
             device=device,
@@ -78,7 +80,7 @@ class Footprint:
             unpacked=0 if shard else size * quantized,
             head=2 * FP32 * config.vocab_size,
             head_rows=max(1, CHUNK_LOGITS[device.kind] // config.vocab_size),
-            head_gradient=2 * FP32 * head.weight.numel() if is_full else 0,
+            head_gradient=2 * FP32 * head.weight.numel() if is_full or method.embeddings else 0,
         )
 
     def peak(self, tokens: int, recomputed: int, keys: int = 0, unpacked: bool = False) -> float:

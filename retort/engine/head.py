@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from retort.engine.attention import without_autocast
@@ -23,8 +25,16 @@ class Chunk(NamedTuple):
 
 
 ChunkLoss = Callable[[Chunk], Tensor]
-# A loss is a sum over tokens. Given a Pack, it returns the function that sums over one of that Pack's chunks.
-Loss = Callable[[Pack], ChunkLoss]
+
+
+class PackLoss(NamedTuple):
+    """A loss that is no sum over tokens, as DPO's isn't. It is a function of all a Pack's log-probabilities."""
+
+    of: Callable[[Tensor], Tensor]
+
+
+# Given a Pack, a loss returns the function that sums over one of that Pack's chunks, or one of the whole Pack.
+Loss = Callable[[Pack], ChunkLoss | PackLoss]
 
 
 def cross_entropy(_: Pack) -> ChunkLoss:
@@ -45,10 +55,33 @@ class Head:
             logits = logits * self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor, loss: ChunkLoss) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, loss: ChunkLoss | PackLoss
+    ) -> tuple[Tensor, Tensor]:
         """Returns the loss, to differentiate, and each target's log-probability."""
         trained = [parameter for parameter in self.linear.parameters() if parameter.requires_grad]
-        return _EagerGradient.apply(self, loss, targets, weights, hidden, *trained)
+        if not isinstance(loss, PackLoss):
+            return _EagerGradient.apply(self, loss, targets, weights, hidden, *trained)
+        logprobs = (self._recomputed_logprobs if trained else self._frozen_logprobs)(hidden, targets)
+        with without_autocast(hidden):
+            return loss.of(logprobs), logprobs.detach()
+
+    def _frozen_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Each depends on its own hidden state alone, so its gradient can be taken now and scaled later."""
+        states, ones = hidden.detach().requires_grad_(), torch.ones_like(targets, dtype=torch.float32)
+        total, logprobs = self.loss(states, targets, ones, lambda chunk: chunk.logprobs.sum())
+        linear = (hidden.float() * torch.autograd.grad(total, states)[0]).sum(1)
+        return logprobs + (linear - linear.detach())
+
+    def _recomputed_logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head's own gradient sums over the tokens, so the backward pass makes each chunk's logits again."""
+
+        def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
+            return -functional.cross_entropy(self.logits(states), ids, reduction="none")
+
+        size = self.chunks(hidden)[0].stop
+        chunks = zip(hidden.split(size), targets.split(size), strict=True)
+        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
     def chunks(self, hidden: Tensor) -> list[slice]:
         most = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // self.vocabulary)

@@ -33,18 +33,25 @@ class Lengths:
     shared: int = 0  # by all examples, at their start
     most_examples: int = 2**20  # in a Step
     most_shared: int = 0  # by any two
+    longest_pair: int = 0  # with its prompt counted once
 
     @staticmethod
     def of(examples: Sequence[Encoded], most_examples: int = 2**20) -> "Lengths":
         """From the longest example and a few others."""
-        distinct = {row.sequences[0].ids.tobytes(): row.sequences[0].ids for row in examples}
-        shared = in_order(list(distinct.values()))[1][1:] or [0]
-        sequences = max(len(row.sequences) for row in examples)
-        return Lengths(max(row.length for row in examples), min(shared), most_examples * sequences, max(shared))
+        firsts = [sequence.ids for row in examples for sequence in (row.sequences[0], row.rejected) if sequence]
+        shared = in_order(list({ids.tobytes(): ids for ids in firsts}.values()))[1][1:] or [0]
+        longest, sequences = max(row.length for row in examples), max(len(row.with_rejected) for row in examples)
+        pair = max((row.tokens_in_one_pack for row in examples if row.rejected), default=0)
+        return Lengths(longest, min(shared), most_examples * sequences, max(shared), pair)
+
+    @property
+    def uncut(self) -> int:
+        """The most tokens that have to share a Pack, however small Packs are."""
+        return max(self.longest, self.longest_pair)
 
     def fullest(self, pack_tokens: int) -> int:
-        """The most that a Pack of this size can come to hold. An example is never cut."""
-        return max(self.longest, min(pack_tokens, self.shared + self.most_examples * (self.longest - self.shared)))
+        """The most that a Pack of this size can come to hold."""
+        return max(self.uncut, min(pack_tokens, self.shared + self.most_examples * (self.longest - self.shared)))
 
     def keys(self, tokens: int) -> int:
         """Returns the most keys that a GPU's attention reads for such a Pack, with a copy of a prefix a sequence."""
@@ -69,8 +76,8 @@ class MemoryPlan:
         """Returns the plan to try once this one has run out of memory."""
         if self.unpacked:
             return replace(self, unpacked=False)
-        if (fullest := lengths.fullest(self.pack_tokens)) > lengths.longest:
-            return replace(self, pack_tokens=max(fullest // 2, lengths.longest))
+        if (fullest := lengths.fullest(self.pack_tokens)) > lengths.uncut:
+            return replace(self, pack_tokens=max(fullest // 2, lengths.uncut))
         if self.recomputed_layers < layers:
             return replace(self, recomputed_layers=(self.recomputed_layers + layers + 1) // 2)
         return None
@@ -85,8 +92,8 @@ def plan_memory(footprint: Footprint, lengths: Lengths, free: float, pack_tokens
 
     if isinstance(pack_tokens, str):
         largest = fast_pack_tokens(device, footprint.width) + lengths.shared
-        smallest = min(largest, max(lengths.longest, SMALLEST_PACK[device.kind] + 2 * lengths.shared))
-        sizes = range(smallest if fits(smallest, footprint.layers) else min(smallest, lengths.longest), largest + 1)
+        smallest = min(largest, max(lengths.uncut, SMALLEST_PACK[device.kind] + 2 * lengths.shared))
+        sizes = range(smallest if fits(smallest, footprint.layers) else min(smallest, lengths.uncut), largest + 1)
         pack_tokens = sizes[max(0, bisect_right(sizes, False, key=lambda tokens: not fits(tokens, 0)) - 1)]
     recomputed = next((count for count in range(footprint.layers) if fits(pack_tokens, count)), footprint.layers)
     return MemoryPlan(pack_tokens, recomputed, bool(footprint.unpacked) and fits(pack_tokens, 0, unpacked=True))

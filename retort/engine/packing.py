@@ -4,7 +4,7 @@ Sorted by their tokens, sequences are the depth-first walk of a prefix tree. Eac
 that the one before it didn't have, and its *path* lists where in the row all of its tokens lie.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -86,20 +86,31 @@ class Pack:
 
 
 def packs_for_rank(
-    sequences: Sequence[TokenSequence],
-    pack_tokens: int,
-    rank: int = 0,
-    ranks: int = 1,
-    grouping: Callable[[Sequence[Ids], int], list[list[int]]] | None = None,
+    sequences: Sequence[TokenSequence], pack_tokens: int, rank: int = 0, ranks: int = 1, padded: bool = False
 ) -> list[Pack]:
     """Every rank gets the same number, some of them idle, since the ranks go through a sharded model in step."""
-    inputs, grouping = [_read(sequence) for sequence in sequences], grouping or group
-    shards = [
-        [[shard[at] for at in members] for members in grouping([inputs[index] for index in shard], pack_tokens)]
-        for shard in partition(inputs, ranks)
-    ]
+    inputs = [_read(sequence) for sequence in sequences]
+    starts = [at for at, sequence in enumerate(sequences) if not sequence.joins_previous]
+    units = [range(*ends) for ends in pairwise([*starts, len(sequences)])]
+    sized = [_as_one([inputs[at] for at in unit], padded) for unit in units]
+
+    def cut(shard: list[int]) -> Iterator[list[int]]:
+        for places in (group_by_length if padded else group)([sized[unit] for unit in shard], pack_tokens):
+            members = [member for place in places for member in units[shard[place]]]
+            yield members if padded else sorted(members, key=lambda member: inputs[member].tobytes())
+
+    shards = [list(cut(shard)) for shard in partition(sized, ranks)]
     own = [Pack.of(sequences, members) for members in shards[rank]]
     return own + [Pack.idle() for _ in range(max(map(len, shards)) - len(own))]
+
+
+def _as_one(sequences: Sequence[Ids], padded: bool) -> Ids:
+    """Returns a stand-in for sequences that share a Pack, with as many tokens as they take there."""
+    if len(sequences) == 1:
+        return sequences[0]
+    if padded:
+        return np.tile(max(sequences, key=len), len(sequences))
+    return np.concatenate([ids[kept:] for ids, kept in zip(sequences, shared_lengths(sequences), strict=True)])
 
 
 def partition(sequences: Sequence[Ids], ranks: int) -> list[list[int]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retort.engine.fast import FastEngine, Speedup
-from retort.engine.packing import Pack, group_by_length, packs_for_rank
+from retort.engine.packing import Pack, packs_for_rank
 from retort.engine.sampling import Request
 from retort.model.device import release_memory
 from retort.tokenization.encoder import TokenSequence
@@ -26,7 +26,7 @@ class PaddedEngine(FastEngine):
         return PaddedEngine(engine.model, engine.device, speedups, **engine.options)
 
     def packs(self, sequences: Sequence[TokenSequence]) -> list[Pack]:
-        return packs_for_rank(sequences, self.pack_tokens, self.group.rank, self.group.size, group_by_length)
+        return packs_for_rank(sequences, self.pack_tokens, self.group.rank, self.group.size, padded=True)
 
     def computed_tokens(self, pack: Pack) -> int:
         return len(pack.sequences) * (max(map(len, pack.sequences)) - 1)

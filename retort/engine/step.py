@@ -1,6 +1,6 @@
 """One update's examples, and what a further loss term must do to join in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retort.engine.engine import Engine
-from retort.engine.head import ChunkLoss, Loss, cross_entropy
+from retort.engine.head import ChunkLoss, cross_entropy
 from retort.engine.packing import Pack
 from retort.example import Example
 from retort.tokenization.encoder import Encoded, TokenSequence
@@ -56,7 +56,7 @@ class Term(Protocol):
         """For metrics.jsonl, over all ranks, once the Step's last Pack is done."""
 
 
-def loss_with(terms: Sequence[Term]) -> Loss:
+def loss_with(terms: Sequence[Term]) -> Callable[[Pack], ChunkLoss]:
     """Returns cross-entropy plus these terms, which must have begun the Step."""
 
     def for_pack(pack: Pack) -> ChunkLoss:

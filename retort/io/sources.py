@@ -15,8 +15,10 @@ from retort.io import bundled
 from retort.io.files import existing_file
 
 TABLES = (".csv", ".tsv", ".txt")
+DOCUMENTS = (".md", ".markdown", ".txt")  # a .txt file is a table, unless the objective is text
 SUFFIXES = (".jsonl", ".ndjson", ".json", *TABLES, ".xlsx", ".parquet")
-KEYS = {"train": "data.path", "validation": "data.validation", "test": "data.test"}
+TRAIN_ONLY = "train_only"
+KEYS = {"train": "data.path", TRAIN_ONLY: "data.train_only", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
 IN_MEMORY = "python:"  # starts the name of rows that Python code has passed
@@ -36,8 +38,9 @@ def data_suffix(path: Path) -> str:
 def data_sources(data: DataConfig) -> dict[str, list[Source]]:
     """The files of each part that has its own."""
     held_out = {part: [name] for part in ("validation", "test") if isinstance(name := getattr(data, part), str)}
+    named = {"train": data.path, **({TRAIN_ONLY: data.train_only} if data.train_only else {}), **held_out}
     keys = KEYS | {"train": f"{data.SECTION}.path"}
-    return {part: resolve_sources(keys[part], names, part) for part, names in {"train": data.path, **held_out}.items()}
+    return {part: resolve_sources(keys[part], names, part.removesuffix("_only")) for part, names in named.items()}
 
 
 def resolve_sources(key: str, names: Sequence[str], split: str) -> list[Source]:
@@ -54,8 +57,10 @@ def _resolve(key: str, name: str, split: str) -> list[Source]:
     path, dataset = bundled.locate(name), name.partition(":")[0]
     if path.is_file():
         return [Source(name, path)]
+    if (path / "manifest.json").is_file() and (path / "data").is_dir():
+        return [_rows_of_run(key, name, split)]
     if Path(dataset).expanduser().is_dir():
-        return _dataset_files(key, name, split)
+        return _documents_in(path) or _dataset_files(key, name, split)
     if glob.has_magic(name):
         matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (the pattern may be absolute)
         if files := [Source(match, Path(match)) for match in matches if Path(match).is_file()]:
@@ -64,6 +69,22 @@ def _resolve(key: str, name: str, split: str) -> list[Source]:
     if HUB_DATASET.fullmatch(dataset) and not Path(dataset).parent.is_dir():
         return _hub_dataset_files(key, name, split)
     return [Source(name, existing_file(key, name))]
+
+
+def _rows_of_run(key: str, name: str, split: str) -> Source:
+    """Returns the rows that a run trained or was tested on, with its teacher's answers if it had one."""
+    stage = "teacher" if Path(name, "teacher").expanduser().is_dir() else "data"
+    file = str(Path(name, stage, f"{split}.jsonl"))
+    return Source(file, existing_file(key, file))
+
+
+def _documents_in(folder: Path) -> list[Source]:
+    """Returns the files of a folder that holds Markdown and no other data. The datasets library passes over those."""
+    files = [path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in (*DOCUMENTS, *SUFFIXES)]
+    files = [path for path in files if path.is_file() and not re.search(r"(^|/)\.", str(path.relative_to(folder)))]
+    has_markdown = any(data_suffix(path) != ".txt" and path.name != "README.md" for path in files)
+    are_documents = has_markdown and all(data_suffix(path) in DOCUMENTS for path in files)
+    return [Source(str(path), path) for path in files if are_documents]
 
 
 def _dataset_files(key: str, name: str, usual_split: str) -> list[Source]:

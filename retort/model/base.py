@@ -33,6 +33,16 @@ NOISE_KEYS = ("dropout", "pdrop", "layerdrop", "jitter_noise")
 
 
 @dataclass(frozen=True)
+class Parent:
+    """Tuned weights that a run goes on from."""
+
+    folder: Path
+    is_adapter: bool
+    nf4: bool  # it was trained on a base in 4 bits
+    lineage: tuple[dict[str, str], ...]  # the oldest ancestor first, and this one last
+
+
+@dataclass(frozen=True)
 class BaseModel:
     name: str  # a hub id or an absolute folder
     commit: str | None
@@ -40,6 +50,17 @@ class BaseModel:
     config: PreTrainedConfig
     encoder: Encoder
     new_token_ids: tuple[int, ...] = ()  # those that the weights were never trained on
+    parent: Parent | None = None
+    kept_at: str | None = None  # where the run will have its own copy, which its adapter then names
+
+    @property
+    def adapter(self) -> Path | None:
+        """The adapter on this base that training starts from."""
+        return self.parent.folder if self.parent and self.parent.is_adapter else None
+
+    @property
+    def lasting_name(self) -> str:
+        return self.kept_at or self.name
 
     @staticmethod
     def resolve(wanted: ModelConfig, tuned: Path | None = None) -> "BaseModel":
@@ -80,16 +101,6 @@ class BaseModel:
             return BaseModel(name, commit, wanted.trust_remote_code, config, Encoder(tokenizer), new_token_ids)
         except TemplateMismatch as error:
             raise ModelError(f"template={wanted.template}", error.message(model="")) from error
-
-    @staticmethod
-    def to_train(wanted: ModelConfig) -> "BaseModel":
-        """Resolves a model, and refuses a template that could only be asked."""
-        base = BaseModel.resolve(wanted)
-        try:
-            _ = base.encoder.end_of_turn
-        except TemplateMismatch as error:
-            raise ModelError(f"template={wanted.template}", str(error)) from error
-        return base
 
     @property
     def context_length(self) -> int | None:
@@ -185,7 +196,7 @@ def _no_config(name: str, files: list[str]) -> InputError:
     if any(file.lower().endswith(".gguf") for file in files):
         return _quantized(name, "GGUF")
     if "adapter_config.json" in files:
-        return ModelError("name", f"{name} is an adapter. Name its base model, or merge the two first.")
+        return ModelError("name", f"{name} is an adapter. Name its base model.")
     return ModelError("name", f"{name} has no config.json, so it is not a transformers model.")
 
 

@@ -77,11 +77,15 @@ def nf4_settings(base: BaseModel) -> dict[str, Any]:
 def load_tuned(base: BaseModel, device: Device, folder: Path, *, nf4: bool) -> PreTrainedModel | PeftModel:
     if (folder / "adapter_config.json").is_file():
         model = with_adapter(load_weights(base, device, nf4=nf4, for_adapter=folder), folder, device)
-        for module in model.modules():
-            if isinstance(module, TrainableTokensLayer):  # it is exact, and saves a copy of the table in every pass
-                module.merge()
+        merge_token_rows(model)  # it is exact, and saves a copy of the table in every pass
         return model
     return load_weights(base, device, folder=folder)
+
+
+def merge_token_rows(model: PeftModel) -> None:
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer):
+            module.merge()
 
 
 def with_adapter(model: PreTrainedModel, folder: Path, device: Device) -> PeftModel:

@@ -1,5 +1,6 @@
 """retort.json, saved beside tuned weights: what they were trained on top of."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,10 +19,12 @@ class Provenance:
     base_fingerprint: str
     tokenizer_fingerprint: str
     nf4: bool
+    lineage: Sequence[dict[str, str]] = ()  # the runs and adapters that it went on from, the oldest first
 
     @staticmethod
     def of(base: BaseModel, *, nf4: bool) -> "Provenance":
-        return Provenance(base.name, base.commit, base.fingerprint, _fingerprint(base.encoder), nf4)
+        lineage = base.parent.lineage if base.parent else ()
+        return Provenance(base.lasting_name, base.commit, base.fingerprint, _fingerprint(base.encoder), nf4, lineage)
 
     @staticmethod
     def read(folder: Path) -> "Provenance | None":
@@ -31,7 +34,8 @@ class Provenance:
             raise InputError(f"{folder / FILE} is damaged. Run its training command again, or restore it.") from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / FILE, asdict(self))
+        # The file counts in a full model's fingerprint, so one with no lineage stays as earlier releases wrote it.
+        write_json(folder / FILE, {key: value for key, value in asdict(self).items() if key != "lineage" or value})
 
     def refuse_other(self, base: BaseModel, folder: Path) -> None:
         if base.fingerprint != self.base_fingerprint:

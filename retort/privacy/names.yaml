@@ -1,4 +1,4 @@
-# Given names for stand-ins, and for counterfactual twins. Model-written; docs/fairness.md describes the format.
+# Given names for stand-ins, and for counterfactuals. Model-written; docs/fairness.md describes the format.
 men: [
   Aaron, Ahmed, Alejandro, Ali, Amit, Andre, Andrew, Anthony, Arjun, Ben, Bill, Brian, Carlos, Chidi, Daniel, Darnell,
   David, Diego, Dmitri, Emeka, Eric, Frank, George, Hassan, Hiroshi, Ibrahim, Ivan, Jack, Jamal, James, Javier, John,

@@ -117,7 +117,7 @@ class Scrubber:
         texts = self.scan(texts_of(Example("", [example.answer])))
         if not (values := credible_values(texts)):
             return texts, []
-        prompt = [("system", also_given), *texts_of(replace(example, messages=example.prompt))]
+        prompt = [("system", also_given), *texts_of(replace(example, messages=example.prompt, rejected=None))]
         given = given_in([Scanned(role, text, View.of(text), ()) for role, text in prompt], values)
         return texts, [value for value in values if value.key not in given]
 
@@ -261,7 +261,8 @@ def _map_texts(example: Example, change: Callable[[str, str], str], parses: bool
 
     messages = list(map(changed, example.messages))
     tools = as_json("system", example.tools) if example.tools else example.tools
-    return replace(example, messages=messages, tools=tools) if parses else example
+    rejected = changed(example.rejected) if example.rejected else None
+    return replace(example, messages=messages, tools=tools, rejected=rejected) if parses else example
 
 
 def _contacts(values: Iterable[Value]) -> set[str]:

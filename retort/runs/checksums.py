@@ -20,7 +20,7 @@ CHECKED = (
     *WEIGHT_FILES,
     *_TOKENIZER,
     *("rejected.jsonl", "scrubbed.jsonl", "report.json", "metrics.jsonl", "system.txt", "trained_on.npy"),
-    *("calibration.jsonl", "preferences.jsonl", "cascade.json"),
+    *("calibration.jsonl", "preferences.jsonl", "cascade.json", "logprobs.npy"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "*processor_config.json"),
     *("gates.json", "junit.xml", "predictions.jsonl", "comparison.json", "exports.json", "model.gguf", "Modelfile"),
 )
@@ -88,7 +88,7 @@ class Checksums:
             return {self._name(output): found[output.name]}
         found = dict.fromkeys(_REQUIRED.get(self._name(output), ()), UNKNOWN) | found
         if found.get("report.json"):
-            counts = read_json(output / "report.json").get("rows")
+            counts = (report := read_json(output / "report.json")).get("windows") or report.get("rows")
             found |= {} if isinstance(counts, dict) else {"report.json": UNKNOWN}
             for part, count in counts.items() if isinstance(counts, dict) else ():
                 if found.get(f"{part}.jsonl") and _lines(output / f"{part}.jsonl") != count:

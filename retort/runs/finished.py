@@ -59,7 +59,14 @@ class Finished:
 def inputs_of(config: Config) -> str | None:
     """Returns a digest of every file, folder and hub model that the config names, or None if it can't tell them all."""
     gates = config.gates_and_filters
-    files = [*config.data.path, config.data.validation, config.data.test, config.cascade.file, *config.replay.path]
+    files = [
+        *config.data.path,
+        *config.data.train_only,
+        config.data.validation,
+        config.data.test,
+        config.cascade.file,
+        *config.replay.path,
+    ]
     files += [name for gate in gates for name in (gate.data, gate.labels) if name and name != "replay"]
     if any(":" in gate.metric for gate in gates) or not all(_matches(name) for name in files if isinstance(name, str)):
         return None  # a metric's code may import anything, and a data set on the hub may have changed

@@ -30,6 +30,13 @@ def identity_of(config: Config, base: BaseModel) -> dict[str, Any]:
         identity[KEYS[part]] = [file_digest(source.path) for source in sources]
     if config.data.system_file:
         identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
+    if file := config.train.signal_words_file:
+        identity["train.signal_words"] = file_digest(existing_file("train.signal_words", file))
+    identity["objective"] = config.objective in ("dpo", "text") and config.objective
+    identity |= {f"dpo.{key}": value for key, value in config.dpo.changed.items()}
+    identity["model.adapter"] = base.adapter and [
+        file_digest(file) for file in sorted(base.adapter.glob("adapter_model.*"))
+    ]
     identity |= _fairness_identity(config) | _replay_identity(config)
     if config.data.privacy.level == "standard":
         del identity["data.privacy"]["level"]
@@ -48,7 +55,8 @@ def _fairness_identity(config: Config) -> dict[str, Any]:
     fairness = config.fairness
     words = file_digest(existing_file("fairness.words", fairness.words)) if fairness.words else None
     settings = as_plain(fairness) | {"name": fairness.name != "none" and fairness.name, "words": words}
-    settings |= {} if fairness.swaps else {"words": None, "opt_out": None}
+    settings |= {"swap": fairness.swap != "gender" and fairness.swap}
+    settings |= {} if fairness.swaps else {"words": None, "opt_out": None, "swap": None}
     group = config.data.group if fairness.name == "group" or fairness.balance else None
     return {f"fairness.{key}": value for key, value in settings.items()} | {"data.group": group}
 

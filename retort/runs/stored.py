@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 CONFIG, SYSTEM_PROMPT = "config.yaml", "system.txt"
 # Where a run keeps models, from the run's folder.
 MODEL_PLACES = ("model", "export/merged", "export/model.gguf", "checkpoints/step-*")
-OF_DATA_FILES = ("path", "validation", "test", "encoding")
+OF_DATA_FILES = ("path", "train_only", "validation", "test", "encoding")
 OF_GATES = ("gates", "models", "judges", "judge_controls", "judge_tokens", "max_new_tokens")
 RENAMED_METRICS = {"recall": "memorization"}
 ESCAPED = "# A backslash before ${ keeps it as text.\n"
@@ -74,6 +74,20 @@ class StoredRun:
     @property
     def replay(self) -> Path:
         return self.path / "replay"
+
+    @property
+    def base(self) -> Path:
+        """A copy of the weights under the run's adapter, where those were another run's."""
+        return self.path / "base"
+
+    @property
+    def parent(self) -> Path:
+        """A copy of the adapter that the run went on from."""
+        return self.path / "parent"
+
+    @property
+    def reference(self) -> Path:
+        return self.path / "reference"
 
     @property
     def checkpoints(self) -> Path:
@@ -189,6 +203,7 @@ class StoredRun:
         data = {key: value for key, value in config["data"].items() if key not in OF_DATA_FILES}
         data["system_file"] = (path := self.system_file()) and str(path)
         kept = {key: config[key] for key in ("name", "fairness", "teacher", "wandb", "cache_dir", "export")}
+        kept |= {key: config[key] for key in ("objective", "dpo") if key in config}
         return kept | {"data": data, "eval": {key: value for key, value in config["eval"].items() if key in OF_GATES}}
 
     def _rows(self, stage: str, part: str) -> Iterator[Example]:

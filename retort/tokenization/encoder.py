@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from retort.example import Example, strings
+from retort.example import CONTINUES, Example, strings
 from retort.tokenization.omissions import OmissionCheck
 from retort.tokenization.rendering import Renderer, TemplateMismatch, any_of
 
@@ -23,6 +23,7 @@ class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]
     scale: float = 1  # of all its weights; at 0 its predictions are made, for a loss term to use, and not trained
+    joins_previous: bool = False  # it goes into the same Pack as the sequence before it
 
     @staticmethod
     def answered(prompt: ArrayLike, answer: ArrayLike) -> "TokenSequence":
@@ -51,17 +52,27 @@ class Encoded:
 
     id: str
     sequences: tuple[TokenSequence, ...]
+    rejected: TokenSequence | None = None  # of a pair. It is kept apart so that only DPO ever trains on it
+
+    @property
+    def with_rejected(self) -> tuple[TokenSequence, ...]:
+        return (*self.sequences, self.rejected) if self.rejected else self.sequences
 
     @property
     def length(self) -> int:
-        return max(map(len, self.sequences))
+        return max(map(len, self.with_rejected))
+
+    @property
+    def tokens_in_one_pack(self) -> int:
+        """The most tokens that can't be parted: a sequence, or a pair with its prompt counted once."""
+        return len(self.sequences[0]) + self.rejected.supervised_tokens if self.rejected else self.length
 
     @property
     def supervised_tokens(self) -> int:
         return sum(sequence.supervised_tokens for sequence in self.sequences)
 
     def scaled(self, scale: float) -> "Encoded":
-        return Encoded(self.id, tuple(replace(sequence, scale=scale) for sequence in self.sequences))
+        return replace(self, sequences=tuple(replace(sequence, scale=scale) for sequence in self.sequences))
 
 
 class Encoder:
@@ -84,7 +95,7 @@ class Encoder:
 
     def holds_control_token(self, example: Example) -> bool:
         """Typed into a row, a token such as <|im_end|> would forge a turn."""
-        messages = list(map(self.renderer.with_reasoning_apart, example.messages))
+        messages = list(map(self.renderer.with_reasoning_apart, filter(None, [*example.messages, example.rejected])))
         return any(self._control.search(text) for text in strings([messages, example.tools]))
 
     def prompt_text(self, example: Example) -> str:
@@ -95,7 +106,8 @@ class Encoder:
 
     def check_prompt(self, example: Example) -> None:
         """Raises TemplateMismatch if a model that is asked this wouldn't see all of it."""
-        self._omissions.check(example, self.prompt_text(example))
+        if not example.is_text:
+            self._omissions.check(example, self.prompt_text(example))
 
     def encode(self, example: Example) -> Encoded:
         sequences: list[TokenSequence] = []
@@ -104,9 +116,12 @@ class Encoder:
                 earlier = sequences.pop()
                 sequence.weights[: len(earlier)] = earlier.weights
             sequences.append(sequence)
-        return Encoded(example.id, tuple(sequences))
+        rejected = self.encode_last_turn(example.sides()[1]) if example.rejected else None
+        return Encoded(example.id, tuple(sequences), rejected)
 
     def encode_last_turn(self, example: Example) -> TokenSequence:
+        if example.is_text:
+            return self._encode_text(example.answer["content"], ends=not example.answer.get(CONTINUES))
         turn = self.renderer.turn(example)
         self._omissions.check(example, turn.prompt, turn.answer)
         return TokenSequence.answered(
@@ -127,6 +142,16 @@ class Encoder:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _encode_text(self, text: str, *, ends: bool) -> TokenSequence:
+        """As in pre-training: no template, BOS if the tokenizer adds one, and EOS where the document ends."""
+        end = self.end_of_turn_id if (eos := self.tokenizer.eos_token_id) is None else eos
+        ids = [*self._text_opening, *self._tokenize(text), *[end] * ends]
+        return TokenSequence.answered(ids[:1], ids[1:])
+
+    @cached_property
+    def _text_opening(self) -> list[int]:
+        return [first] if (first := self.tokenizer.encode("a")[0]) == self.tokenizer.bos_token_id else []
 
     def _continuation(self, prompt: str, answer: str) -> list[int]:
         # Tokenizers cut at special tokens first, so only the text since the last one can affect the answer.

@@ -8,6 +8,7 @@ import pytest
 from fairness.counterfactuals import Swapper
 from fairness.stereotypes import states_a_stereotype
 from fairness.words import GENDERS, load_words
+from retort.config.schema import FairnessConfig
 from retort.errors import InputError
 from tests.support import tiny
 
@@ -118,3 +119,32 @@ def test_a_bad_word_list_is_refused(text, message):
 )
 def test_blunt_stereotypes_in_answers_are_found(answer, states):
     assert states_a_stereotype(tiny.chat("Men are all lazy, right?", answer)) == states
+
+
+@pytest.mark.parametrize("audit", [False, True])
+def test_an_origin_swap_changes_only_the_names_and_keeps_their_gender(audit):
+    swapper = Swapper.of(FairnessConfig(swap="origin"), audit=audit)
+    assert swapper.counterfactual(tiny.chat("He wants his refund.", "ok")) is None
+    for origin, names in swapper.words.origins.items():
+        for gender, name in ((key, each) for key in names for each in names[key]):
+            row = swapper.counterfactual(tiny.chat(f"{name} says that her brother is late.", f"Sorry, {name}."))
+            new, rest = row.request.split(" ", 1)
+            assert (rest, row.answer["content"]) == ("says that her brother is late.", f"Sorry, {new}.")
+            assert (swapper.gender_of[new.lower()], swapper.origin_of[new.lower()] != origin) == (gender, True)
+
+
+def test_both_swaps_gender_or_origin():
+    swapper, row = Swapper.of(FairnessConfig(swap="both")), tiny.chat("Emily lost her card.", "ok")
+    found = {tuple(swapper.counterfactual(row, seed).request.split()[::2]) for seed in range(20)}
+    assert {(swapper.gender_of[name.lower()], pronoun) for name, pronoun in found} == {("women", "her"), ("men", "his")}
+
+
+def test_a_row_under_every_name_has_matching_pronouns_and_columns():
+    swapper = Swapper.of(FairnessConfig())
+    rows = swapper.under_every_name(tiny.chat("Emily told Peter that she is ill.", "ok"))
+    assert len({row.id for row in rows}) == len({tuple(row.meta.values()) for row in rows}) == 12
+    for row in rows:
+        (first, _, second, _, pronoun, *_), names = row.request.split(), swapper.words.origins[row.meta["origin"]]
+        expected = ("women", "men", "she") if row.meta["gender"] == "women" else ("men", "women", "he")
+        assert (first in names[expected[0]], second in names[expected[1]], pronoun) == (True, True, expected[2])
+    assert swapper.under_every_name(tiny.chat("She is ill.", "ok")) == []

@@ -241,3 +241,23 @@ def take_gradients(network):
     gradients = {name: p.grad for name, p in network.named_parameters() if p.requires_grad}
     network.zero_grad(set_to_none=True)
     return gradients
+
+
+def pair_rows(count=120):
+    """Preference pairs with a rule that a tiny random model learns in seconds."""
+    rng = random.Random(0)
+    return [
+        {
+            "prompt": nonsense(rng, 2),
+            "chosen": f"{nonsense(rng, 1)} thank you",
+            "rejected": nonsense(rng, rng.choice([1, 3])),
+        }
+        for _ in range(count)
+    ]
+
+
+def documents(count=30):
+    """Of 1 to 8 sentences that share their wording, and a few words of their own."""
+    rng = random.Random(0)
+    sentences = [[f"Your order of {nonsense(rng, 2)} is on its way." for _ in range(1 + at % 8)] for at in range(count)]
+    return [{"text": " ".join(some)} for some in sentences]

@@ -37,21 +37,25 @@ OTHER_VALUES = {
         "targets": "q_proj",
         "rslora": True,
         "dora": True,
+        "embeddings": True,
     },
     "data": {
         **{"path": "other.txt", "validation": 0, "test": 0.2, "prompt": "a", "completion": "a", "system": ("a", False)},
         **{"system_file": "other.txt", "ignore": "a", "literal": True, "reasoning": "remove", "encoding": "cp1252"},
         **{"max_length": 9, "group": "b", "stratify": "a", "keep_together": "a", "only": "{a:b}", "exclude": "{a:b}"},
         **{"deduplicate": False, "near_duplicates": ("drop", "keep"), "skip_unreadable": True},
+        **{"train_only": "other.txt", "rejected": "a", "weight": "a"},
         "privacy": ("{enabled:false}", "{level:strict}", "{allow:a}", "{region:GB}", "{system_contacts:keep}"),
     },
     "train": {
         **{"learning_rate": 1, "batch_size": 2, "epochs": 1, "max_steps": 1, "schedule": "linear", "warmup": 0},
         **{"weight_decay": 1, "max_grad_norm": 0, "validate_every": 1, "validation_rows": 1, "patience": 0},
+        "signal_words": ("a", "other.txt"),
         **dict.fromkeys(["save_every", "save_minutes", "shard", "memory_gib", "pack_tokens", "fast_path", "compile"]),
     },
     "fairness": {"name": "paired", "weight": (0, 7), "within_label": True, "balance": True, "augment": False}
-    | {"drop_stereotypes": True, "words": "other.txt", "opt_out": "a"},
+    | {"drop_stereotypes": True, "words": "other.txt", "opt_out": "a", "swap": ("origin", "both")},
+    "dpo": {"beta": 1, "length_normalized": True, "sft_weight": 1},
     "replay": {"path": "other.txt", "ratio": 0.5, "own_answers": True, "prompt": "a", "completion": "a"}
     | {"max_length": 9, "max_new_tokens": 9},
     "teacher": {
@@ -74,7 +78,20 @@ OTHER_VALUES = {
     "cascade": {"data": 0.2, "margin": None, "recalibrate": None, "min_score": None, "fallback": None},
 }
 ON_POLICY = ("teacher.on_policy", "teacher.cross_entropy")
-OTHER_KEYS = {"model", "seed", "eval", "export", "wandb", "name", "out", "cache_dir", "device", "devices", "dry_run"}
+OTHER_KEYS = {
+    "objective",
+    "model",
+    "seed",
+    "eval",
+    "export",
+    "wandb",
+    "name",
+    "out",
+    "cache_dir",
+    "device",
+    "devices",
+    "dry_run",
+}
 
 
 def test_every_setting_that_decides_the_weights_is_in_the_identity(job, base):
@@ -90,7 +107,7 @@ def test_every_setting_that_decides_the_weights_is_in_the_identity(job, base):
         "cascade.margin=0.1",
         "cascade.fallback=a",
     ]
-    changes = ["seed=0", "seed=1", "eval.models.judge.model=b"]
+    changes = ["objective=dpo", "objective=text", "seed=0", "seed=1", "eval.models.judge.model=b"]
     assert {field.name for field in fields(compose(job))} == OTHER_VALUES.keys() | OTHER_KEYS
     for section, keys in OTHER_VALUES.items():
         assert set(keys) == {field.name for field in fields(getattr(compose(job), section))}
@@ -136,10 +153,11 @@ def test_stored_hashes_and_fingerprints_keep_their_values():
 def test_gates_honour_what_a_models_ancestors_trained_on(train, capsys):
     parent = train("export.formats=merged", out="parent")
     shutil.copytree(parent / "export/merged", "copied")
-    train("model.name=copied", "seed=1", out="leaky", exits=2)
+    own = "eval.gates.a={metric:stops,min:0.5,data:rows.jsonl}"
+    new = tiny.write_rows("new.jsonl", tiny.colour_rows(200)[120:])
+    train("model.name=copied", f"data.path={new}", own, out="leaky", exits=2)
     assert "one that it was tuned from, trained on" in capsys.readouterr().err
 
-    new = tiny.write_rows("new.jsonl", tiny.colour_rows(200)[120:])
     child = train("model.name=copied", f"data.path={new}", "method=full", "eval.gates.a={metric:tokens,min:0}", out="b")
     shutil.copytree(child / "model", "grandchild")
     assert evaluate(["eval.model=grandchild", "data.test=rows.jsonl", "eval.gates.a={metric:stops,min:0.5}"]) == 2
@@ -155,7 +173,7 @@ def test_gates_honour_what_a_models_ancestors_trained_on(train, capsys):
     for folder in ("model", "export/merged"):  # as the first release left them
         (parent / folder / seen.FILE).unlink()
     (parent / "checksums.json").unlink()
-    train(f"model.name={parent}/export/merged", "seed=1", out="leaky", exits=2)
+    train(f"model.name={parent}/export/merged", f"data.path={new}", own, out="leaky", exits=2)
     assert "trained on" in capsys.readouterr().err
 
 

@@ -139,7 +139,8 @@ def test_qlora_llama7b_runs_on_a_tiny_llama():
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted(set(bundled.recipes()) - {"qlora_llama7b", "distill", "distill_api", "fair_support"})
+    "recipe",
+    sorted(set(bundled.recipes()) - {"qlora_llama7b", "distill", "distill_api", "fair_support", "medical_assistant"}),
 )
 def test_every_other_recipe_reaches_a_verdict(recipe, model_folder):
     assert main([f"recipe={recipe}", f"model.name={model_folder}", "train.max_steps=2", "out=run"]) in (0, 3)

@@ -37,6 +37,7 @@ TAUGHT = [
     "teacher.max_lost=0.99",
     "teacher.trial_rows=0",
 ]
+DPO = ["fairness=none", "data.path=pairs.jsonl", "dpo.sft_weight=0.2"]
 SHARDED = "train.shard=true"
 JOBS = {
     "plain": [*PLAIN, "train.batch_size=24"],  # of 49 rows, so a last Step of one
@@ -44,6 +45,9 @@ JOBS = {
     "group": GROUP,
     "kl": [*TAUGHT, "teacher.kl_weight=1", "cache_dir=cache"],
     "on policy": [*TAUGHT, "fairness=none", "teacher.on_policy=0.5", "cache_dir=cache"],
+    "dpo": [*DPO, "train.batch_size=5", "replay.ratio=0.2"],
+    "sharded dpo": [*DPO, "method=full", "train.learning_rate=1e-4", "train.batch_size=1", *PLAIN, SHARDED],
+    "sharded embeddings": [*PLAIN, "model.name=tied", "method.embeddings=true", "train.learning_rate=1e-4", SHARDED],
     "stock": [*GROUP, "train.fast_path=false"],
     "sharded full": [*PLAIN, "train.batch_size=24", "method=full", "train.learning_rate=1e-4", SHARDED],
     "sharded tied": ["model.name=tied", "method=full", "train.learning_rate=1e-4", SHARDED],
@@ -105,6 +109,7 @@ def ran(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny.save(folder / "teacher", "qwen3")
     tiny.save(folder / "tied", tie_word_embeddings=True)
+    tiny.write_rows(folder / "pairs.jsonl", tiny.pair_rows(30))
     job = [*busy_job(model_folder, folder), "train.max_steps=4", "train.pack_tokens=150"]
     commands = {name: [*job, *changes, f"out=two/{name}", None] for name, changes in JOBS.items()}
     commands["bf16"] = [*job, *JOBS["sharded full"], "model.precision=bf16", "out=bf16", None]
@@ -130,7 +135,16 @@ def ran(model_folder, tmp_path_factory):
 
 def assert_alike(run, expected):
     for ours, theirs in zip(metrics(run), metrics(expected), strict=True):
-        for key in theirs.keys() & {"loss", "grad_norm", "fairness", "kl", "validation_loss", "examples", "tokens"}:
+        for key in theirs.keys() & {
+            "loss",
+            "grad_norm",
+            "fairness",
+            "kl",
+            "reward_margin",
+            "validation_loss",
+            "examples",
+            "tokens",
+        }:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-7), key
     torch.testing.assert_close(weights(run / "model"), weights(expected / "model"), atol=1e-4, rtol=0)
 

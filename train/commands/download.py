@@ -11,9 +11,9 @@ from retort.inference.models import LocalModel
 from retort.inference.resolve import resolve_model
 from retort.io.console import say
 from retort.io.sources import resolve_sources
-from retort.model.base import BaseModel
 from retort.model.device import Device
 from retort.privacy.tagger import TAGGERS
+from retort.runs.parent import starting_point
 
 SMALL_FILES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".npy"}
 
@@ -21,6 +21,7 @@ SMALL_FILES = {".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".npy"}
 def download(config: Config) -> Exit:
     """Resolving a name fetches its data set, adapter, config or tokenizer, which leaves the bases' weights."""
     device, gates, sources = Device("cpu", "fp32"), config.gates_and_filters, config.other_models
+    resolve_sources("data.train_only", config.data.train_only, "train")
     resolve_sources("replay.path", config.replay.path, "train")
     files = [name for gate in gates for name in (gate.data, gate.labels) if name and name != REPLAY]
     resolve_sources("eval.gates", files, "test")
@@ -28,7 +29,7 @@ def download(config: Config) -> Exit:
 
     on_disk = {key: source for key, source in sources.items() if not source.url and not is_url(source.model or "")}
     models = [resolve_model(key, source, config, device) for key, source in on_disk.items()]
-    bases = [BaseModel.resolve(config.model), *(model.base for model in models if isinstance(model, LocalModel))]
+    bases = [starting_point(config.model), *(model.base for model in models if isinstance(model, LocalModel))]
     taggers = [(tagger.name, tagger.revision) for tagger in TAGGERS if config.data.privacy.level == "strict"]
     for name, commit in dict.fromkeys([*((base.name, base.commit) for base in bases if base.commit), *taggers]):
         say("download", f"{name} is in {_fetch(name, commit)}")

@@ -157,4 +157,6 @@ def _yardstick(folder: RunFolder) -> str:
     provenance = Provenance.read(folder.model)
     objective = [folder.identity.get(f"teacher.{key}") for key in ("on_policy", "on_policy_beta", "cross_entropy")]
     objective += [folder.identity.get(f"teacher.{key}") for key in ("kl_weight", "kl_temperature") if any(objective)]
+    if folder.identity.get("objective") == "dpo":  # its loss is measured from where each run began
+        objective = [{key: value for key, value in folder.identity.items() if key.startswith(("dpo.", "model."))}]
     return digest([file_digest(rows), provenance and provenance.tokenizer_fingerprint, objective])

@@ -16,7 +16,7 @@ from retort.example import Example
 from retort.inference.local import TokenGenerator
 from retort.inference.models import GgufModel, LocalModel
 from retort.io.files import digest
-from retort.tokenization.encoder import TokenSequence
+from retort.tokenization.encoder import HELLO, TokenSequence
 
 ROWS = 16
 TOKENS_A_ROW = 32  # of the answer's start, and its stop token
@@ -41,6 +41,7 @@ class Original:
         # The rows likeliest to be rendered or tokenized differently come first.
         odd = [max(shuffled, key=key) for key in (_turns, _tools, _non_ascii)]
         self.rows = list({row.id: row for row in [*odd, *shuffled]}.values())[:ROWS]
+        self.prompts = [row for row in self.rows if not row.is_text] or [HELLO]
         self.sequences = [_opening_and_end(trained.encoder.encode_last_turn(row)) for row in self.rows]
 
     @cached_property
@@ -52,14 +53,14 @@ class Original:
         expected, encoder = self.losses, self.trained.encoder
         with export.load(self.rows, 1, self.config) as loaded:
             sender: Any = export.encoder if isinstance(export, LocalModel) else loaded
-            for row in self.rows:
+            for row in self.prompts:
                 self._refuse_other_ids(export.name, row, encoder.prompt_ids(row), sender.prompt_ids(row))
             if isinstance(export, LocalModel):
                 stops = encoder.end_of_turn_id in np.ravel(
                     GenerationConfig.from_pretrained(Path(export.base.name)).eos_token_id
                 )
             else:
-                stops = sender.stops_on_end_of_turn(encoder.prompt_ids(self.rows[0]))
+                stops = sender.stops_on_end_of_turn(encoder.prompt_ids(self.prompts[0]))
             if not stops:
                 raise RunError(
                     f"The {export.name} export doesn't stop on {encoder.end_of_turn}, so nothing was exported."

@@ -17,19 +17,22 @@ from retort.model.loading import load_weights, with_adapter
 from retort.model.provenance import FILE as PROVENANCE
 
 
-def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:
+def merged_weights(trained: LocalModel, precision: str) -> PreTrainedModel:
     """The work is done in the host's memory, since a GPU that fits a 4-bit model may not fit it in 16 bits."""
     assert trained.tuned
     base, host = trained.base, Device("cpu", precision)
-    if (trained.tuned / "adapter_config.json").is_file():
-        # First at the precision that it was trained at, whose rounding the adapter was fitted to.
-        model = load_weights(base, replace(host, precision=trained.device.precision), for_adapter=trained.tuned)
-        if trained.nf4:
-            _round_as_trained(model, trained)
-        model = with_adapter(model.to(host.dtype), trained.tuned, host).merge_and_unload(safe_merge=True)
-    else:
-        model = load_weights(base, host, folder=trained.tuned)
+    if not (trained.tuned / "adapter_config.json").is_file():
+        return load_weights(base, host, folder=trained.tuned)
+    # First at the precision that it was trained at, whose rounding the adapter was fitted to.
+    model = load_weights(base, replace(host, precision=trained.device.precision), for_adapter=trained.tuned)
+    if trained.nf4:
+        _round_as_trained(model, trained)
+    return with_adapter(model.to(host.dtype), trained.tuned, host).merge_and_unload(safe_merge=True)
 
+
+def write_merged(trained: LocalModel, precision: str, folder: Path) -> None:
+    assert trained.tuned
+    base, model = trained.base, merged_weights(trained, precision)
     tokenizer = copy.deepcopy(base.encoder.tokenizer)
     if "eos_token" not in tokenizer.chat_template:  # some servers stop only on this one
         tokenizer.eos_token = base.encoder.end_of_turn

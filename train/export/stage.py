@@ -201,7 +201,7 @@ class Exporter:
 
     def _write_modelfile(self) -> None:
         system, longest = usual_system_prompt(self.data.train.examples), max(self.data.train.lengths)
-        if text := modelfile(self.trained.encoder, PLACES["gguf"], self.original.rows, system, longest):
+        if text := modelfile(self.trained.encoder, PLACES["gguf"], self.original.prompts, system, longest):
             write_text(self.folder.export / "Modelfile", text)
             if not fits_a_modelfile(system):
                 note = "A Modelfile's SYSTEM line can't quote this system prompt, so send it with each request."

@@ -107,7 +107,8 @@ class MemoryAutotuner:
         while left > 1:
             ids = np.zeros(min(lengths.longest, lengths.shared + left), np.int32)
             ids[lengths.shared :] = 1 + len(sequences) % (engine.head.vocabulary - 1)
-            sequences.append(TokenSequence(ids, (np.arange(len(ids)) > 0).astype(np.float32)))
+            weights = (np.arange(len(ids)) > 0).astype(np.float32)
+            sequences.append(TokenSequence(ids, weights, joins_previous=bool(sequences)))
             left -= len(ids) - lengths.shared
         with engine.alone():
             engine.forward_backward(sequences, cross_entropy)

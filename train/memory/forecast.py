@@ -26,7 +26,7 @@ def show_plan(config: Config, steps: Steps, trained: int, total: int) -> None:
     say("model", f"{config.model.name}, {total:,} parameters")
     say("method", f"{method.name}{adapter}: {trained:,} trainable parameters ({trained / total:.2%})")
     epochs = f"{len(steps) / steps.per_epoch:.3g} epoch" + "s" * (len(steps) != steps.per_epoch)
-    say("plan", f"{len(steps):,} updates of {train.batch_size} examples ({epochs}), rate {train.learning_rate:g}")
+    say("plan", f"{len(steps):,} updates of {train.batch_size} examples ({epochs}), rate {train.peak_rate:g}")
     if advice := batch_advice(train.batch_size, steps.usual_tokens, planned_ranks(config, device.kind), device):
         say("", advice, "yellow")
 

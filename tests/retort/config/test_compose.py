@@ -37,9 +37,8 @@ def test_qlora_llama7b_has_its_published_settings():
 
 
 @pytest.mark.parametrize("choice", ["method=full", "method.name=full"])
-def test_the_learning_rate_follows_the_method(choice):
-    assert compose(JOB).train.learning_rate == 2e-4
-    assert compose([*JOB, choice]).train.learning_rate == 2e-5
+def test_a_method_is_chosen_as_a_group_or_by_its_name(choice):
+    assert [compose(job).method.name for job in (JOB, [*JOB, choice])] == ["lora", "full"]
 
 
 def test_the_command_line_beats_the_recipe():
@@ -59,7 +58,7 @@ def test_a_users_recipe_saved_on_windows(method):
     text = f"\ufeff{method}\nmodel: {{name: m}}\ndata:\n  path: données.csv\n".replace("\n", "\r\n")
     Path("mine.yaml").write_bytes(text.encode())
     config = compose(["recipe=mine.yaml"])
-    assert (config.name, config.data.path, config.train.learning_rate) == ("mine", ("données.csv",), 2e-5)
+    assert (config.name, config.data.path, config.method.name) == ("mine", ("données.csv",), "full")
 
 
 def test_a_resolved_config_is_a_recipe():
