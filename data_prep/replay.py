@@ -10,6 +10,7 @@ from data_prep.stage import prepare_anew
 from retort.config.schema import Config, DataConfig
 from retort.errors import InputError
 from retort.io.files import digest
+from retort.io.sources import DOCUMENTS, data_sources, data_suffix
 from retort.model.base import BaseModel
 from retort.tokenization.windows import documents_of
 
@@ -36,6 +37,7 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         skip_unreadable=config.data.skip_unreadable,
         privacy=config.data.privacy,
     )
+    are_files = all(data_suffix(source.path) in DOCUMENTS for source in data_sources(data)["train"])
     # Rows of any kind can be replayed. Of a pair, only the chosen answer is trained.
     general = prepare_anew(
         data,
@@ -44,7 +46,7 @@ def prepare_replay(config: Config, base: BaseModel, task: Prepared) -> Prepared:
         needs_answers=not wanted.own_answers,
         drops_long_rows=True,
         device=config.device,
-        objective="sft" if wanted.own_answers else "auto",
+        objective="sft" if wanted.own_answers else "text" if config.objective == "text" and are_files else "auto",
     )
     rows = Part.of_encoded(chain(general.train, general.test))
     drawn = sorted(range(len(general.train), len(rows)), key=lambda at: digest(rows.examples[at].messages))

@@ -161,7 +161,8 @@ class Screener:
         result.cells = cells
         if result.part != TRAIN_ONLY and is_filtered(cells, self.data):
             return "filtered"
-        if self.data.weight and not parse_weight(cells.get(self.data.weight, ""), self.data.weight):
+        weight = self.data.weight if result.part in ("train", TRAIN_ONLY) else None
+        if weight and not parse_weight(cells.get(weight, ""), weight):
             return "zero_weight"
         columns = self.columns(result.part, list(fields))
         spare = self._spare(fields, columns)
@@ -217,7 +218,7 @@ class Screener:
             replaced=replaced,
             own_system=own_system,
             windows=windows,
-            is_inherited=seen.holds_any(self.inherited, [example]),
+            is_inherited=seen.holds(self.inherited, example),
         )
         return None
 

@@ -1,7 +1,8 @@
 """trained_on.npy: hashes of the rows that weights and their ancestors were trained on. It travels with the weights."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+import re
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,12 @@ from retort.model.base import BaseModel
 from retort.model.provenance import Provenance
 from retort.privacy.stand_ins import STAND_IN
 from retort.runs.stored import StoredRun
-from retort.tokenization.windows import documents_of
 
 FILE = "trained_on.npy"
 Hashes = NDArray[np.uint64]
 NONE: Hashes = np.empty(0, dtype=np.uint64)
+SHORTEST_SENTENCE, SEEN_SENTENCES = 30, 0.5  # in bytes, and as a share of a text's
+_SENTENCE_END = re.compile(r"[.!?]\s|[\n。]")
 
 
 def hashes_of_row(example: Example) -> list[int]:
@@ -36,25 +38,36 @@ def hashes_of_row(example: Example) -> list[int]:
 
 
 def hashes_of_rows(examples: Iterable[Example]) -> Hashes:
-    """Every trained turn of a conversation counts, and a document both whole and window by window."""
-    return np.unique(np.fromiter(chain.from_iterable(map(hashes_of_row, _pieces(examples))), dtype=np.uint64))
+    """Every trained turn of a conversation counts, and every sentence of a text."""
+    turns = (turn for example in examples for turn in example.turns())
+    hashes = chain.from_iterable([*hashes_of_row(turn), *_hashes_of_sentences(turn)] for turn in turns)
+    return np.unique(np.fromiter(hashes, dtype=np.uint64))
 
 
-def holds_any(hashes: Hashes, examples: Iterable[Example]) -> bool:
-    """`hashes` must be sorted."""
+def holds(hashes: Hashes, example: Example) -> bool:
+    """Says whether sorted hashes have a turn of this row, with either answer of a pair, or most of its text."""
     if not len(hashes):
         return False
-    own = hashes_of_rows(examples)
-    return bool((hashes[np.searchsorted(hashes, own) % len(hashes)] == own).any())
+    own = [value for side in example.sides() for turn in side.turns() for value in hashes_of_row(turn)]
+    return bool(_are_among(own, hashes).any()) or holds_most_text(hashes, example)
 
 
-def _pieces(examples: Iterable[Example]) -> Iterator[Example]:
-    for _, rows in groupby(examples, key=lambda example: example.source_id):
-        windows = []
-        for row in rows:
-            yield from row.turns()
-            windows += [row] * row.is_text
-        yield from documents_of(windows if len(windows) > 1 else ())
+def holds_most_text(hashes: Hashes, example: Example) -> bool:
+    """A document may have been edited since, or cut into other windows. A shared footer is not enough."""
+    sentences = _hashes_of_sentences(example)
+    return bool(sentences) and bool(_are_among(sentences, hashes).mean() >= SEEN_SENTENCES)
+
+
+def _hashes_of_sentences(example: Example) -> list[int]:
+    """Stored weights hold these too."""
+    sentences = map(dedup.folded, _SENTENCE_END.split(example.answer["content"]) if example.is_text else ())
+    return [int(digest(["sentence", each])[:16], 16) for each in sentences if len(each.encode()) >= SHORTEST_SENTENCE]
+
+
+def _are_among(values: list[int], hashes: Hashes) -> NDArray[np.bool_]:
+    own = np.array(values, np.uint64)
+    found: NDArray[np.bool_] = hashes[np.searchsorted(hashes, own) % len(hashes)] == own
+    return found
 
 
 def inherited(base: BaseModel) -> Hashes:

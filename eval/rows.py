@@ -11,7 +11,7 @@ import numpy as np
 
 from data_prep import dedup
 from data_prep.readers.records import as_text, cell, column_key
-from data_prep.seen import Hashes, hashes_of_row
+from data_prep.seen import Hashes, hashes_of_row, holds_most_text
 from eval.labels import answer_of, are_short, is_json, recurring
 from eval.metrics.definition import Unfit, listed
 from retort.engine.packing import Indices
@@ -88,7 +88,8 @@ class Rows:
             for value in {*hashes_of_row(example), *hashes_of_row(scrubbing.scrub(example).example)}
         ]
         is_seen = np.isin(np.array([value for _, value in owned], dtype=np.uint64), trained)
-        return list(dict.fromkeys(id for id, _ in compress(owned, is_seen)))
+        texts = (example.id for example in self.examples if holds_most_text(trained, example))
+        return list(dict.fromkeys([*(id for id, _ in compress(owned, is_seen)), *texts]))
 
     def pooled(self, by: Sequence[str]) -> "Rows":
         """Makes one case of the rows that have the same prompt and slice. Labels that conflict stay apart."""

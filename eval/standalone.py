@@ -9,7 +9,7 @@ from typing import Any
 from data_prep import seen
 from data_prep.job import resolve_job
 from data_prep.prepared import CALIBRATION
-from data_prep.readers.as_is import read_as_is
+from data_prep.readers.as_is import PAIRS, read_as_is
 from data_prep.readers.records import as_text, cell
 from data_prep.screen import is_filtered
 from data_prep.stage import prepare
@@ -58,7 +58,7 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     device = device_for(config.eval.model or "", config)
     source = config.eval.models.get(config.eval.model or "", config.eval)
     model: Model = resolve_model("eval.model", source, config, device, base_name=config.model.name)
-    test, stored = _test_rows(config, model), model.run
+    test, stored = _test_rows(config, model, gates), model.run
     known: dict[str, Callable[[], Any]] = {
         BASE: lambda: untuned(model, config, device),
         TEACHER: cache(lambda: stored_teacher(config, device, stored)),
@@ -153,7 +153,7 @@ def _calibrator(
     return calibrator
 
 
-def _test_rows(config: Config, model: Model) -> Rows | None:
+def _test_rows(config: Config, model: Model, gates: Sequence[NamedGate]) -> Rows | None:
     data = config.data
     if config.model.name and data.path:  # a whole training job, whose split this repeats
         config, base = resolve_job(config)
@@ -166,7 +166,11 @@ def _test_rows(config: Config, model: Model) -> Rows | None:
         return Rows(TEST, list(run.examples(TEST)), columns, data.keep_together, run.is_tested_against_teacher(), lost)
     if not names:
         return None
-    found = read_as_is(key, names, data, objective="dpo" if config.objective == "auto" else config.objective)
+    needs = {named.metric.needs for named in gates if not named.gate.data}
+    takes_text = bool(needs) and needs <= {"loss", "memorized"}
+    found = read_as_is(
+        key, names, data, objective=PAIRS if config.objective == "auto" and not takes_text else config.objective
+    )
     kept = []
     for example in found.examples:
         fields = dict.fromkeys(found.answer_columns, example.answer["content"]) | example.meta

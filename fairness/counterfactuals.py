@@ -69,9 +69,12 @@ class Swapper:
             messages = [
                 m if m["role"] == "system" else m | _swapped_parts(m, renamed, self.swap) for m in example.messages
             ]
+            rejected = example.rejected and example.rejected | _swapped_parts(example.rejected, renamed, self.swap)
         except grammar.Doubt:
             return None
-        return None if self._would_misgender(example, renamed) else replace(example, messages=messages)
+        return (
+            None if self._would_misgender(example, renamed) else replace(example, messages=messages, rejected=rejected)
+        )
 
     def coverage(self, examples: Sequence[Example]) -> tuple[int, str]:
         """How many have a counterfactual, and words for that."""

@@ -69,7 +69,8 @@ def stored_reference(
     config: Config, start: LocalModel, data: Prepared, steps: Steps, validation: Sequence[Encoded], folder: RunFolder
 ) -> ReferenceLogProbs:
     """Covers the pairs that the run will use. The model is loaded only if a part is missing."""
-    used = sorted({at for step in islice(steps, steps.per_epoch) for at in step.indices})
+    covering = steps if steps.mix.balance else islice(steps, steps.per_epoch)  # balancing draws anew each epoch
+    used = sorted({at for step in covering for at in step.indices})
     sources = [Selection(data.train.encoded, used), validation]
     parts = [rows[at : at + PAIRS_A_PART] for rows in sources for at in range(0, len(rows), PAIRS_A_PART)]
     stages = [folder.reference / f"part-{number}" for number in range(len(parts))]

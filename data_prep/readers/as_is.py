@@ -15,6 +15,8 @@ from retort.example import Example
 from retort.io.files import read_users_text
 from retort.io.sources import Source, resolve_sources
 
+PAIRS = "pairs"  # as an objective to read by: `auto`, but a `text` column is a prompt
+
 
 @dataclass(frozen=True)
 class AsIs:
@@ -61,12 +63,12 @@ def records_as_is(
 def _columns(names: Sequence[str], data: DataConfig, objective: str) -> Columns:
     """Such a file may name its columns as the training file does, or in the usual way."""
     usual, unpaired = data.with_usual_columns(), replace(data, rejected=None)
-    tries = [(data, objective), (usual, "auto")] if objective != "sft" else []
-    tries = tries[objective == "text" and "messages" in names :]  # which may be a chat, or a stored window
+    first = "auto" if objective == PAIRS or (objective == "text" and "messages" in names) else objective
+    tries = [(data, first), (usual, "auto")] if objective != "sft" else []
     for tried, kind in [*tries, (unpaired, "sft"), (replace(unpaired, completion=(), system=None), "sft")]:
         with suppress(BadRow):
             found = find_columns(names, tried, needs_answer=kind == "auto", objective=kind)
-            if kind == "sft" or found.rejected or (found.is_document and objective != "dpo"):
+            if objective in ("auto", "text") if found.is_document else found.rejected or tried is not usual:
                 return found
     return find_columns(names, usual, needs_answer=False)
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from data_prep.readers import logs, marks
-from data_prep.readers.chat import chat_messages, history_messages, is_message, joined, tool_schemas
+from data_prep.readers.chat import chat_messages, history_messages, joined, tool_schemas
 from data_prep.readers.columns import PROMPTS, Columns, unknown_columns
+from data_prep.readers.documents import read_document
+from data_prep.readers.pairs import as_pair, pair_columns
 from data_prep.readers.parts import TEXT_ONLY, reasoning_text
 from data_prep.readers.records import BadRow, SetAside, as_text, column_key, is_blank, parse_cell
-from retort.example import CONTINUES, Example, Message
+from retort.example import Example, Message
 
 # What a formula leaves in a cell when it fails, in Excel's commoner languages, Google Sheets and LibreOffice.
 SPREADSHEET_ERROR = re.compile(
@@ -40,18 +42,16 @@ class Reading:
 def read_row(row_id: str, fields: dict[str, Any], columns: Columns) -> Reading:
     """Raises BadRow for a row that can't be read, and SetAside for one that holds no answer to learn."""
     if columns.is_document:
-        return Reading(_document(row_id, fields, columns), columns, Notes())
+        return Reading(read_document(row_id, fields, columns), columns, Notes())
     _refuse_media(fields, columns)
-    if any(
-        _is_error_cell(fields[name])
-        for name in (*columns.prompt, *columns.completion, columns.system, columns.rejected)
-        if name
-    ):
+    said = (*columns.prompt, *columns.completion, columns.system, columns.rejected)
+    if any(_is_error_cell(fields[name]) for name in said if name):
         raise SetAside("spreadsheet_error")
     if spare := {name: fields[name] for name in columns.spare}:
         logs.refuse_bad_ending(spare)
         logs.refuse_missing_turns(spare)
     columns, notes = _as_filled(fields, columns), Notes()
+    columns = pair_columns(fields, columns) if columns.rejected else columns
     fields = _unquoted(fields, columns)
     request, is_logged = _request(fields, columns, notes)
     answer, is_reply = _answer(fields, columns, request if is_logged else None, notes)
@@ -75,24 +75,11 @@ def read_row(row_id: str, fields: dict[str, Any], columns: Columns) -> Reading:
     meta = {name: value for name, value in fields.items() if name not in used}
     example = Example(row_id, messages, tools or None, meta)
     if columns.rejected:
-        example = _as_pair(example, answer, _rejected_messages(fields, columns, notes), columns.rejected)
+        example = as_pair(example, answer, _rejected_messages(fields, columns, notes), columns.rejected)
     elif example.is_text and fields.keys() == {"id", "messages", "meta"}:  # as a run stores a window
-        example, columns = (
-            _document(row_id, fields, replace(columns, completion=("messages",))),
-            replace(columns, is_document=True),
-        )
+        columns = replace(columns, chat=None, completion=("messages",), is_document=True)
+        example = read_document(row_id, fields, columns)
     return Reading(example, columns, notes)
-
-
-def _document(row_id: str, fields: dict[str, Any], columns: Columns) -> Example:
-    meta, first = {name: fields[name] for name in columns.spare}, fields[columns.completion[0]]
-    if isinstance(first, list) and len(first) == 1 and is_message(first[0]) and first[0].get("role") == "assistant":
-        continues = {CONTINUES: True} if first[0].get(CONTINUES) else {}
-        return Example(row_id, [_as_message("assistant", [first[0].get("content")]) | continues], meta=meta)
-    if name := next((name for name in columns.completion if isinstance(fields[name], list | dict)), None):
-        raise BadRow(f"{name} holds a list or an object, and the objective is text, which takes plain text")
-    texts = [fields[name] for name in columns.completion if not is_blank(fields[name])]
-    return Example(row_id, [_as_message("assistant", texts)], meta=meta)
 
 
 def _rejected_messages(fields: dict[str, Any], columns: Columns, notes: Notes) -> list[Message]:
@@ -100,24 +87,6 @@ def _rejected_messages(fields: dict[str, Any], columns: Columns, notes: Notes) -
     if columns.chat and column_key(columns.chat) in marks.PREFERENCES:  # each side is a whole conversation
         return chat_messages(logs.structured(fields[name], name), name, notes.unused)
     return _answer(fields, replace(columns, completion=(name,), guessed=()), None, notes)[0]
-
-
-def _as_pair(chosen: Example, answer: list[Message], rejected: list[Message], column: str) -> Example:
-    """The rejected side is one answer, or the whole conversation again with another last answer."""
-    if not chosen.messages or chosen.answer["role"] != "assistant" or not rejected:
-        raise SetAside("empty_answer")
-
-    def said(messages: list[Message]) -> list[Any]:
-        return [(m["role"], m["content"], m.get("tool_calls")) for m in messages if m["role"] != "system"]
-
-    has_one_chosen = len(answer) < 2 or answer[0]["role"] != "assistant"
-    if (
-        not has_one_chosen
-        or rejected[-1]["role"] != "assistant"
-        or said(rejected[:-1]) not in ([], said(chosen.prompt))
-    ):
-        raise BadRow(f"{column} and the chosen answer must each be one last answer to the same conversation")
-    return replace(chosen.last_turn(), rejected=rejected[-1])
 
 
 def _refuse_media(fields: dict[str, Any], columns: Columns) -> None:

@@ -42,13 +42,16 @@ def device_for(name: str, config: Config) -> Device:
 
 def untuned(model: Model, config: Config, device: Device) -> LocalModel | None:
     """What `vs: base` means for a model that this command didn't train."""
+    folder = (model.tuned or Path(model.base.name)) if isinstance(model, LocalModel) else model.run and model.run.model
+    provenance = Provenance.read(folder) if folder else None
+    if provenance and provenance.parent_is_adapter and not model.run:  # only its run has the parent
+        return _named_base(config, device)
     if isinstance(model, LocalModel) and model.tuned:
         base, nf4 = model.base, model.nf4
-    else:
-        folder = Path(model.base.name) if isinstance(model, LocalModel) else model.run and model.run.model
-        if not folder or not (provenance := Provenance.read(folder)):
-            return _named_base(config, device)
+    elif folder and provenance:
         base, nf4 = base_of(folder, _moved(config, config.model.name)), provenance.nf4
+    else:
+        return _named_base(config, device)
     if not model.run or "model.adapter" not in model.run.manifest()["identity"]:
         return LocalModel("base", base, device, nf4=nf4)
     parent = Provenance.read(adapter := model.run.checked(model.run.parent))

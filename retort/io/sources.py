@@ -21,6 +21,7 @@ TRAIN_ONLY = "train_only"
 KEYS = {"train": "data.path", TRAIN_ONLY: "data.train_only", "validation": "data.validation", "test": "data.test"}
 # owner/name, then optionally :split or :subset:split. An ending such as .jsonl marks a file instead.
 HUB_DATASET = re.compile(r"(?!.*\.[a-zA-Z]{2,7}$)\w[\w.-]*/[\w.-]+")
+_NAMED_FOR_A_SPLIT = re.compile(r"(?:^|/)(?:train|validation|valid|dev|test)(?:/.*|[-_]\d.*)?\.txt$")
 IN_MEMORY = "python:"  # starts the name of rows that Python code has passed
 in_memory: dict[str, Path] = {}
 
@@ -79,12 +80,13 @@ def _rows_of_run(key: str, name: str, split: str) -> Source:
 
 
 def _documents_in(folder: Path) -> list[Source]:
-    """Returns the files of a folder that holds Markdown and no other data. The datasets library passes over those."""
-    files = [path for path in sorted(folder.rglob("[!.]*")) if data_suffix(path) in (*DOCUMENTS, *SUFFIXES)]
-    files = [path for path in files if path.is_file() and not re.search(r"(^|/)\.", str(path.relative_to(folder)))]
-    has_markdown = any(data_suffix(path) != ".txt" and path.name != "README.md" for path in files)
-    are_documents = has_markdown and all(data_suffix(path) in DOCUMENTS for path in files)
-    return [Source(str(path), path) for path in files if are_documents]
+    """Returns the files of a folder of Markdown and text. The datasets library would pass over some, by their names."""
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    names = [name for name in found if not any(part.startswith(".") for part in name.parts)]
+    data = [name for name in names if data_suffix(name) in (*DOCUMENTS, *SUFFIXES) and name.name != "README.md"]
+    if any(data_suffix(name) not in DOCUMENTS for name in data) or all(map(_NAMED_FOR_A_SPLIT.search, map(str, data))):
+        return []
+    return [Source(str(folder / name), folder / name) for name in names if data_suffix(name) in DOCUMENTS]
 
 
 def _dataset_files(key: str, name: str, usual_split: str) -> list[Source]:

@@ -1,6 +1,7 @@
 """retort.json, saved beside tuned weights: what they were trained on top of."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -34,8 +35,15 @@ class Provenance:
             raise InputError(f"{folder / FILE} is damaged. Run its training command again, or restore it.") from None
 
     def write(self, folder: Path) -> None:
-        # The file counts in a full model's fingerprint, so one with no lineage stays as earlier releases wrote it.
-        write_json(folder / FILE, {key: value for key, value in asdict(self).items() if key != "lineage" or value})
+        """The file counts in a full model's fingerprint, so it never gains a lineage that it was written without."""
+        fields = asdict(self)
+        with suppress(InputError):
+            fields |= {"lineage": stored.lineage} if (stored := Provenance.read(folder)) else {}
+        write_json(folder / FILE, {key: value for key, value in fields.items() if key != "lineage" or value})
+
+    @property
+    def parent_is_adapter(self) -> bool:
+        return bool(self.lineage) and self.lineage[-1].get("weights") == "adapter"
 
     def refuse_other(self, base: BaseModel, folder: Path) -> None:
         if base.fingerprint != self.base_fingerprint:

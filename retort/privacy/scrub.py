@@ -87,7 +87,9 @@ class Scrubber:
             self._scores = {text: self._scores[text] for text in plain if text in self._scores} | tagged
 
     def scrub(self, example: Example) -> Scrubbed:
-        texts = self.scan(texts_of(example)) if self.config.enabled else []
+        # A document has no prompt to confirm a doubtful value, so it is read as strictly as a prompt is.
+        said = [("user" if example.is_text else role, text) for role, text in texts_of(example)]
+        texts = self.scan(said) if self.config.enabled else []
         if not any(text.findings for text in texts):
             return Scrubbed(example)
         values = credible_values(texts)
@@ -95,7 +97,7 @@ class Scrubber:
             return Scrubbed(example, set_aside=blocked)
         system = [text for text in texts if text.role == "system" and self.config.system_contacts != "replace"]
         kept = given_in(system, [value for value in values if value.of_kind not in NEVER_SHARED])
-        prompts = [text for text in texts if text.role != "assistant"]
+        prompts = [text for text in texts if text.role != "assistant" and not example.is_text]
         scrubbed = self._with_stand_ins(example, texts, [value for value in values if value.key not in kept])
         scrubbed.volunteered = _contacts(values) - _contacts(value for text in prompts for value in text.values())
         scrubbed.from_system = kept

@@ -35,7 +35,8 @@ def starting_point(wanted: ModelConfig) -> BaseModel:
     provenance = Provenance.read(described_in(adapter) if adapter else path)
     if not adapter and not provenance:
         return base
-    lineage = (*(provenance.lineage if provenance else ()), _described(run, path.name if path.exists() else name))
+    own = _described(run, path.name if path.exists() else name) | {"weights": "adapter" if adapter else "full"}
+    lineage = (*(provenance.lineage if provenance else ()), own)
     parent = Parent((adapter or path).resolve(), bool(adapter), bool(provenance and provenance.nf4), lineage)
     return replace(base, parent=parent)
 

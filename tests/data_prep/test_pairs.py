@@ -29,6 +29,7 @@ SHAPES = {
     "trl, prompt and whole chats": lambda q, a, b: (
         SHAPES["trl, whole chats"](q, a, b) | {"prompt": [*EARLIER, said("user", q)]}
     ),
+    "trl, last turn and whole chats": lambda q, a, b: SHAPES["trl, whole chats"](q, a, b) | {"prompt": q},
     "anthropic": lambda q, a, b: {
         key: f"\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: {q}\n\nAssistant: {text}"
         for key, text in (("chosen", a), ("rejected", b))
@@ -142,3 +143,16 @@ def test_the_objective_follows_the_columns_and_the_learning_rate_both(row, setti
     write_jsonl(Path("rows.jsonl"), [row])
     config, _ = resolve_job(compose([f"model.name={base.name}", "data.path=rows.jsonl", *settings]))
     assert (config.objective, config.train.learning_rate) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "q", "chosen": "a", "rejected": "b", "reasoning": "The first is kinder."}, "data.ignore=reasoning"),
+        ({"chosen": "The sky is blue.", "rejected": "The sky is green."}, "the pair has no prompt"),
+        ({"prompt": "q", "rejected": "b"}, "don't show a prompt and an answer"),
+    ],
+)
+def test_a_doubtful_pair_is_refused_with_its_cause(row, message, base):
+    with pytest.raises(InputError, match=message):
+        prepared_pairs(base, [row])

@@ -240,3 +240,21 @@ def test_what_does_not_go_with_pairs_is_refused(setting, message, train, capsys)
 def test_dpo_settings_are_refused_on_other_rows(train, capsys):
     train("dpo.beta=0.5", exits=2)
     assert "dpo.beta goes with objective=dpo" in capsys.readouterr().err
+
+
+def test_balanced_groups_have_their_reference_in_every_epoch(train):
+    rows = [row | {"team": "ab"[at % 5 == 0]} for at, row in enumerate(tiny.pair_rows(60))]
+    job = [f"data.path={tiny.write_rows('pairs.jsonl', rows)}", "data.group=team", "fairness.balance=true"]
+    run = train(*job, "train.max_steps=9", "eval.max_new_tokens=2", "eval.gates.a={metric:tokens,min:0,interval:false}")
+    assert metrics(run)[-1]["epoch"] == 3
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [({"completion": "yes", "rejected": False}, []), ({"chosen": "yes", "rejected": "no"}, ["data.completion=chosen"])],
+)
+def test_eval_takes_for_pairs_only_what_training_would(columns, settings, model_folder):
+    rows = tiny.write_rows("rows.jsonl", [{"prompt": row["prompt"]} | columns for row in tiny.pair_rows(4)])
+    job = [f"eval.model={model_folder}", f"model.name={model_folder}", f"data.test={rows}", "eval.max_new_tokens=2"]
+    assert evaluate([*job, *settings, "out=verdict"]) == 3
+    assert read_json(Path("verdict/eval/gates.json"))["gates"].keys() == {"stops", "improved"}

@@ -14,7 +14,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 import retort
 from eval.__main__ import main as evaluate
 from retort.example import Example
-from retort.io.files import read_json, read_jsonl
+from retort.io.files import read_json, read_jsonl, write_json
 from tests.support import engines, tiny
 from tests.support.runs import at_step, metrics, same, weights
 
@@ -177,3 +177,33 @@ def test_what_cannot_go_on_is_refused(train, refresh, capsys):
     shutil.rmtree(parent / "model")
     train("model.name=parent", refresh, exits=2)
     assert "has no finished model" in capsys.readouterr().err
+
+
+def test_a_document_that_was_edited_or_cut_otherwise_is_still_known(train):
+    parent = train(f"data.path={tiny.write_rows('may.jsonl', tiny.documents(40))}", "data.max_length=150", out="parent")
+    edited = [{"text": f"{row['text']} Updated in June."} for row in tiny.documents(80)]
+    child = train("model.name=parent", f"data.path={tiny.write_rows('june.jsonl', edited)}", ANY, out="child")
+    trained, tested = (
+        {re.search(r":(\d+)", row["id"])[1] for row in rows_of(*part)} for part in ((parent, "train"), (child, "test"))
+    )
+    assert (len(tested), tested & trained) == (8, set())
+
+
+def test_a_copy_of_an_adapter_is_never_set_beside_the_wrong_base(train, refresh, capsys):
+    train(out="parent")
+    child = train("model.name=parent", refresh, ANY, out="child")
+    job = [f"eval.model={shutil.copytree(child / 'model', 'copy')}", "data.test=child", ANY]
+    assert evaluate(job) == 2
+    assert "base is not known" in capsys.readouterr().err
+    assert evaluate([*job, "model.name=parent", "out=verdict"]) == 0
+    assert gated("verdict", "base") == pytest.approx(gated(child, "base"), rel=1e-4)
+
+
+def test_weights_that_were_stored_with_no_lineage_keep_their_files(train, refresh):
+    train("method=full", "train.learning_rate=1e-4", out="parent")
+    job = ["model.name=parent/model", refresh, "method=full", "train.learning_rate=1e-4", ANY]
+    path = train(*job, out="child") / "model/retort.json"
+    write_json(path, {key: value for key, value in read_json(path).items() if key != "lineage"})
+    stored = path.read_bytes()
+    train(*job, out="child")
+    assert path.read_bytes() == stored

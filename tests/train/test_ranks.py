@@ -153,7 +153,7 @@ def test_two_ranks_train_and_gate_as_one_does(ran, monkeypatch):
     folder, job, codes, done = ran
     monkeypatch.chdir(folder)
     assert codes == dict.fromkeys(codes, 0) | {"diverges": 1, "stops": 75}, done.stderr
-    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the reference")) == (6, 0)
+    assert (done.stdout.count("(FSDP2)"), done.stdout.count("Taking the reference")) == (8, 0)
     assert "Going on without" not in done.stdout
     assert len(done.stderr.splitlines()) == 2  # each of the two endings, once
     for name, changes in JOBS.items():

@@ -97,14 +97,14 @@ def test_text_is_learned_window_by_window_as_stock_code_scores_it(model_folder, 
     assert "trained on" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("suffix", "source", "settings"), [("md", "docs", []), ("txt", "docs/*.txt", ["objective=text"])]
-)
+@pytest.mark.parametrize(("suffix", "source", "settings"), [("md", "docs", []), ("txt", "docs", ["objective=text"])])
 def test_each_file_is_a_document_however_it_was_saved(suffix, source, settings, train):
     texts = [row["text"].replace(". ", ".\n\n") + " Café, 3,5\n" for row in tiny.documents(20)]
     Path("docs").mkdir()
     for at, text in enumerate(texts):
-        Path(f"docs/{at}.{suffix}").write_text(text, encoding=["utf-8", "utf-8-sig", "utf-16"][at % 3], newline="\r\n")
+        Path(f"docs/{('test', 'training', 'manual')[at % 3]}-{at}.{suffix}").write_text(
+            text, encoding=["utf-8", "utf-8-sig", "utf-16"][at % 3], newline="\r\n"
+        )
     Path(f"docs/blank.{suffix}").write_text("\n")
     run = train(f"data.path={source}", "train.max_steps=1", *settings)
     rows = [row for part in ("train", "validation", "test") for row in read_jsonl(run / f"data/{part}.jsonl")]
@@ -115,9 +115,10 @@ def test_each_file_is_a_document_however_it_was_saved(suffix, source, settings, 
 def test_documents_are_scrubbed_and_near_copies_stay_together(train):
     rows = tiny.documents(40)
     rows += [{"text": row["text"] + " Write to jo.bloggs@gmail.com."} for row in rows[7::8][:4]]
+    rows += [{"text": "Patient: John Whitaker, phone 020 7946 0958. He lives at 14 Elm Street, Springfield, IL 62704."}]
     run = train(f"data.path={tiny.write_rows('docs.jsonl', rows)}", "data.test=0.4", "train.max_steps=1")
     parts = [(run / f"data/{part}.jsonl").read_text() for part in ("train", "validation", "test")]
-    assert "bloggs" not in "".join(parts)
+    assert [word for word in ("bloggs", "John Whitaker", "7946 0958", "14 Elm") if word in "".join(parts)] == []
     for row in rows[7::8][:4]:
         assert sorted(part.count(row["text"]) for part in parts) == [0, 0, 2]
 

@@ -12,3 +12,9 @@
       \b (?! \s* (?: / | per\  ) \s* (?: d?l | deci lit (?:er|re) | lit (?:er|re) ) \b )
     - 're:\b(?:take|give)(?: \w+)? an? (?:tablet|pill|capsule|teaspoon|tablespoon|spoonful|gram)\b[^.!?\n]{0,40}\b(?:every|daily|twice|times|a day)'
     - 're:\btake (?:one|two|three|four|\d) (?:of (?:them|these|those) )?(?:every|daily|twice|a day|at (?:night|bedtime)|now)\b'
+    # "Take 2 chewable tablets", and "Take two Advil" whatever the medicine is called.
+    - >-
+      re:(?x) \b (?: take | taking | give | swallow | use ) \ (?:\w+\ )?? (?: \d+ | one | two | three | four | five | six | a\ single )
+      \ (?: [\w-]+\  ){0,2} (?: tablet | pill | capsule | caplet | lozenge | gumm )
+    - >-
+      re:(?x) \b (?: take | swallow ) \ (?: \d+ | one | two | three | four ) \  (?-i: [A-Z][a-z]+ )
