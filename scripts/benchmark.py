@@ -192,7 +192,8 @@ def main() -> int:
         pool.shutdown()
     if table:
         show_table(HEADINGS, table)
-        print(f"Pairs are TRL's, then Retort's. Both learned, and their losses agree: {'yes' if is_sound else 'NO'}.")
+        print("Where two figures stand together, they are TRL's and then Retort's.")
+        print(f"Their losses agree and, DPO apart, both lowered the held-out loss: {'yes' if is_sound else 'NO'}.")
     return 0 if is_sound else 1
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from datasets import Dataset
+from datasets import Dataset, disable_progress_bars
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedTokenizerBase, PrinterCallback
@@ -110,8 +110,8 @@ def trl_dpo_trainer(
         precompute_ref_log_probs=setting.precompute,
         **_shared_arguments(device, len(steps), setting, folder),
     )
-    dataset = Dataset.from_list(rows)
-    dataset.save_to_disk(f"{folder}/pairs")  # the reference's results are cached beside it
+    disable_progress_bars()
+    Dataset.from_list(rows).save_to_disk(f"{folder}/pairs")  # the reference's results are cached beside it
     trainer = TokenizedDpoTrainer(
         model, args=arguments, train_dataset=Dataset.load_from_disk(f"{folder}/pairs"), processing_class=tokenizer
     )

@@ -142,8 +142,8 @@ def test_breaches_are_rewritten_checked_again_counted_by_rule_and_kept_as_pairs(
         (p["rejected"][0]["content"], p["chosen"][0]["content"]) for p in rows_of(folder / "preferences.jsonl")
     )
     assert pairs == {
-        ("sorry, green", "green"): things["train"]["grass"],
-        ("sorry, it is red", "red"): things["train"]["blood"],
+        ("sorry, green", "green"): seen["grass"],
+        ("sorry, it is red", "red"): seen["blood"],
     }
     references = Counter(row["messages"][-1]["content"] for row in rows_of(folder / "test.jsonl"))
     assert references == {drafts[thing][0 if thing == "snow" else -1]: n for thing, n in things["test"].items()}

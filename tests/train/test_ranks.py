@@ -145,7 +145,8 @@ def assert_alike(run, expected):
             "examples",
             "tokens",
         }:
-            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=1e-7), key
+            noise = 1e-5 if key == "reward_margin" else 1e-7  # it is a difference of large sums
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-4, abs=noise), key
     torch.testing.assert_close(weights(run / "model"), weights(expected / "model"), atol=1e-4, rtol=0)
 
 
