@@ -5,7 +5,6 @@ import sys
 from collections.abc import Generator
 from functools import partial
 
-from data_prep import seen
 from data_prep.doubts import ContactTally, VerdictTally, WrapperTally
 from data_prep.parallel import parallel_map
 from data_prep.prepared import Rejection
@@ -30,18 +29,10 @@ MOST_UNUSED = 200  # columns that are named
 
 
 class Intake:
-    def __init__(
-        self,
-        data: DataConfig,
-        base: BaseModel,
-        needs_answers: bool = True,
-        device: str = "auto",
-        objective: str = "sft",
-        inherited: seen.Hashes = seen.NONE,
-    ) -> None:
-        self.data, self.base, self.needs_answers = data, base, needs_answers
-        self.max_length, self.objective = max_length_of(data, base), objective
-        self._screener = Screener(data, base, self.max_length, needs_answers, device, objective, inherited)
+    def __init__(self, screener: Screener, context_length: int | None) -> None:
+        self._screener, self._context_length, data = screener, context_length, screener.data
+        self.data, self.max_length = data, screener.max_length
+        self.needs_answers, self.objective = screener.needs_answers, screener.objective
         self.read = 0
         self.rows: list[Row] = []
         self.rejected: list[Rejection] = []
@@ -154,7 +145,7 @@ class Intake:
         remedy = f"Set data.max_length={long[-1]} to keep them all"
         if (enough := long[-1 - tolerated]) < long[-1]:
             remedy += f", or {enough} to lose only 5%"
-        if (context := self.base.context_length) and long[-1] > context:
+        if (context := self._context_length) and long[-1] > context:
             remedy += f"; but this model reads at most {context:,} tokens, so rows beyond that need another model"
         raise InputError(
             f"{KEYS[part]}: {len(long):,} of {measured:,} rows are longer than {self.max_length:,} tokens, "

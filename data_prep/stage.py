@@ -4,10 +4,10 @@ from collections import Counter
 
 from data_prep import seen
 from data_prep.assign import assign
-from data_prep.intake import Intake
+from data_prep.intake import Intake, max_length_of
 from data_prep.prepared import CALIBRATION, PARTS, Part, Prepared, Rejection
 from data_prep.report import build_report, show_report
-from data_prep.screen import Row
+from data_prep.screen import Row, Screener
 from data_prep.spool import Selection
 from retort.config.schema import Config, DataConfig
 from retort.errors import InputError
@@ -47,7 +47,8 @@ def prepare_anew(
     inherited: seen.Hashes = seen.NONE,
 ) -> Prepared:
     """No row whose hash is among the `inherited` is held out."""
-    intake = Intake(data, base, needs_answers, device, objective, inherited).run(drops_long_rows)
+    screener = Screener(data, base, max_length_of(data, base), needs_answers, device, objective, inherited)
+    intake = Intake(screener, base.context_length).run(drops_long_rows)
     parts: dict[str, list[Row]] = {name: [] for name in (*PARTS, *[CALIBRATION] * bool(calibration))}
     shares = data.shares | {CALIBRATION: calibration}
     for placed in assign(intake.rows, intake.examples, data, shares, seed) if intake.rows else ():

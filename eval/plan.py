@@ -17,7 +17,7 @@ from eval.gates import BASE, NamedGate, about
 from eval.judges import Labelled, labelled_cases
 from eval.leakage import LeakageCheck
 from eval.metrics import Unfit
-from eval.metrics.definition import NEED_TOKENS
+from eval.metrics.definition import NEED_NO_PROMPT, NEED_TOKENS
 from eval.metrics.registry import source_file
 from eval.predict import blank_outcome
 from eval.results import rows as count_of
@@ -182,7 +182,7 @@ class Planner:
     def _rows(self, named: NamedGate, candidate: Candidate) -> Rows:
         rows = self._all_rows(named, candidate)
         if any(example.is_text for example in rows.examples):
-            if named.metric.needs not in ("loss", "memorized"):
+            if named.metric.needs not in NEED_NO_PROMPT:
                 raise InputError(f"its rows are raw text, and {named.gate.metric} needs prompts. Give it its own data.")
             rows = self._in_windows(rows, candidate, self.config.data.max_length)
         if candidate.system is not None and named.gate.system:
@@ -223,7 +223,7 @@ class Planner:
 
     def _objective_for(self, named: NamedGate) -> str:
         """Says how a gate's own rows are read. A `text` column is a prompt, unless the metric needs none."""
-        if named.metric.needs in ("loss", "memorized"):
+        if named.metric.needs in NEED_NO_PROMPT:
             return "text" if self.config.objective == "text" else "auto"
         return "dpo" if named.metric.needs == "pair" or self.config.objective == "dpo" else "sft"
 

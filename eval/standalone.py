@@ -19,6 +19,7 @@ from eval.cascade.rows import CalibrationRows
 from eval.cascade.stored import calibration_of, cascade_lines, stored_cascade
 from eval.defaults import default_gates
 from eval.gates import BASE, NamedGate, name_gate, named_gates
+from eval.metrics.definition import NEED_NO_PROMPT
 from eval.plan import Candidate, Planner
 from eval.report import terminal
 from eval.report.page import write_report
@@ -167,7 +168,7 @@ def _test_rows(config: Config, model: Model, gates: Sequence[NamedGate]) -> Rows
     if not names:
         return None
     needs = {named.metric.needs for named in gates if not named.gate.data}
-    takes_text = bool(needs) and needs <= {"loss", "memorized"}
+    takes_text = bool(needs) and needs.issubset(NEED_NO_PROMPT)
     found = read_as_is(
         key, names, data, objective=PAIRS if config.objective == "auto" and not takes_text else config.objective
     )

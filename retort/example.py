@@ -33,10 +33,6 @@ class Example:
         return len(self.messages) == 1 and self.answer["role"] == "assistant"
 
     @property
-    def objective(self) -> ObjectiveName:
-        return "dpo" if self.rejected else "text" if self.is_text else "sft"
-
-    @property
     def source_id(self) -> str:
         """The id of the row in the user's file, which a document's windows and a row's variants share."""
         file, colon, place = self.id.rpartition(":")

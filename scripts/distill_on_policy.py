@@ -3,7 +3,7 @@
 python scripts/distill_on_policy.py DOLLY_JSONL OUT_FOLDER
 """
 
-from experiment import MIDDLE, SMALL_MODEL, folders, gates_of, show_table
+from experiment import distillation_job, folders, gates_of, show_table
 
 import retort
 from retort.io.files import read_jsonl, write_jsonl
@@ -21,14 +21,7 @@ def main() -> None:
     rows = [{"system": SYSTEM, "prompt": prompt} for prompt in prompts.values()]
     write_jsonl(out / "train.jsonl", rows[:PROMPTS])
     write_jsonl(out / "test.jsonl", rows[-TEST_ROWS:])
-    job = [SMALL_MODEL, f"data.path={out}/train.jsonl", f"data.test={out}/test.jsonl", "data.validation=0"]
-    job += [f"teacher.model={MIDDLE}", f"teacher.max_new_tokens={NEW_TOKENS}", f"eval.max_new_tokens={NEW_TOKENS}"]
-    job += [
-        "teacher.max_lost=0.5",
-        "data.near_duplicates=drop",
-        "train.learning_rate=5e-4",
-        f"train.max_steps={UPDATES}",
-    ]
+    job = distillation_job(out, NEW_TOKENS, 5e-4, UPDATES)
     job += [f"eval.gates.{metric}={{metric:{metric},vs:base}}" for metric in METRICS]
     runs = {"sequence_level": [], "on_policy": ["teacher.on_policy=1"]}
     results = {name: gates_of(out / name, [*job, *settings]) for name, settings in runs.items()}

@@ -5,7 +5,7 @@ python scripts/distill_principles.py BITEXT_CSV OUT_FOLDER
 
 import random
 
-from experiment import MIDDLE, SMALL_MODEL, folders, gates_of, percent, read_csv, show_table
+from experiment import distillation_job, folders, gates_of, percent, read_csv, show_table
 
 import retort
 from retort.io.files import write_json, write_jsonl
@@ -26,14 +26,7 @@ def main() -> None:
     write_jsonl(out / "train.jsonl", rows[:PROMPTS])
     write_jsonl(out / "test.jsonl", rows[PROMPTS:])
     write_json(out / "rules.json", RULES)
-    job = [SMALL_MODEL, f"data.path={out}/train.jsonl", f"data.test={out}/test.jsonl", "data.validation=0"]
-    job += [f"teacher.model={MIDDLE}", f"teacher.max_new_tokens={NEW_TOKENS}", f"eval.max_new_tokens={NEW_TOKENS}"]
-    job += [
-        "teacher.max_lost=0.5",
-        "data.near_duplicates=drop",
-        "train.learning_rate=1e-3",
-        f"train.max_steps={UPDATES}",
-    ]
+    job = distillation_job(out, NEW_TOKENS, 1e-3, UPDATES)
     job += [f"eval.gates.rules={{metric:rules,rules:{out}/rules.json,min:0.5}}"]
     runs = {"as_answered": [], "revised": [f"teacher.principles={out}/rules.json"]}
     results = {name: gates_of(out / name, [*job, *settings])["rules"] for name, settings in runs.items()}

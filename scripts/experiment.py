@@ -36,6 +36,16 @@ def gates_of(out: Path, settings: Sequence[str]) -> dict[str, GateResult]:
     return Results.read(out / "eval").gates
 
 
+def distillation_job(out: Path, new_tokens: int, learning_rate: float, updates: int) -> list[str]:
+    """From the 360M to the 135M, on the prompts in train.jsonl and test.jsonl. So small a teacher often runs on."""
+    return [
+        *(SMALL_MODEL, f"data.path={out}/train.jsonl", f"data.test={out}/test.jsonl", "data.validation=0"),
+        *(f"teacher.model={MIDDLE}", f"teacher.max_new_tokens={new_tokens}", f"eval.max_new_tokens={new_tokens}"),
+        *("teacher.max_lost=0.5", "data.near_duplicates=drop"),
+        *(f"train.learning_rate={learning_rate}", f"train.max_steps={updates}"),
+    ]
+
+
 def decision_gates(folder: Path) -> list[str]:
     """They have the model decide every held-out row, for `trade_off` to read."""
     gate = "eval.gates.{0}_accuracy={{metric:exact_match,min:0.75,data:{1}/{0}.jsonl,interval:false}}"

@@ -4,7 +4,6 @@ They are computed once and stored, so no second model is in memory during traini
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -76,10 +75,8 @@ def stored_reference(
     stages = [folder.reference / f"part-{number}" for number in range(len(parts))]
     clear_unfinished(folder.reference)
     if missing := sum(len(part) for part, stage in zip(parts, stages, strict=True) if not folder.is_sound(stage)):
-        with ExitStack() as stack:
-            probes = [*data.train.examples[:2], data.train.examples[int(np.argmax(data.train.lengths))]]
-            scorer = stack.enter_context(start.load(probes, 0, config))
-            advance = stack.enter_context(progress("reference", missing))
+        probes = [*data.train.examples[:2], data.train.examples[int(np.argmax(data.train.lengths))]]
+        with start.load(probes, 0, config) as scorer, progress("reference", missing) as advance:
             for part, stage in zip(parts, stages, strict=True):
                 folder.store(stage, partial(_write, part, scorer, advance))
     return ReferenceLogProbs.of_entries(np.concatenate([np.load(stage / FILE) for stage in stages]))

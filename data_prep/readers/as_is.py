@@ -62,15 +62,28 @@ def records_as_is(
 
 def _columns(names: Sequence[str], data: DataConfig, objective: str) -> Columns:
     """Such a file may name its columns as the training file does, or in the usual way."""
-    usual, unpaired = data.with_usual_columns(), replace(data, rejected=None)
-    first = "auto" if objective == PAIRS or (objective == "text" and "messages" in names) else objective
-    tries = [(data, first), (usual, "auto")] if objective != "sft" else []
-    for tried, kind in [*tries, (unpaired, "sft"), (replace(unpaired, completion=(), system=None), "sft")]:
-        with suppress(BadRow):
-            found = find_columns(names, tried, needs_answer=kind == "auto", objective=kind)
-            if objective in ("auto", "text") if found.is_document else found.rejected or tried is not usual:
-                return found
-    return find_columns(names, usual, needs_answer=False)
+    if objective != "sft" and (found := _columns_of_any_kind(names, data, objective)):
+        return found
+    with suppress(BadRow):
+        return find_columns(names, replace(data, rejected=None) if data.rejected else data, needs_answer=False)
+    with suppress(BadRow):
+        return find_columns(names, replace(data, completion=(), rejected=None, system=None), needs_answer=False)
+    return find_columns(names, data.with_usual_columns(), needs_answer=False)
+
+
+def _columns_of_any_kind(names: Sequence[str], data: DataConfig, objective: str) -> Columns | None:
+    """Under the usual names, only a pair or a document counts here."""
+    takes_documents = objective in ("auto", "text")
+    kind = "auto" if objective == PAIRS or (objective == "text" and "messages" in names) else objective
+    with suppress(BadRow):
+        found = find_columns(names, data, needs_answer=kind == "auto", objective=kind)
+        if takes_documents or not found.is_document:
+            return found
+    with suppress(BadRow):
+        found = find_columns(names, data.with_usual_columns(), objective="auto")
+        if found.rejected or (found.is_document and takes_documents):
+            return found
+    return None
 
 
 def _is_header(names: Sequence[str], data: DataConfig, objective: str) -> bool:

@@ -74,7 +74,8 @@ def _lines(name: str, chunks: Iterator[str]) -> Iterator[str]:
 def _document(name: str, lines: Iterator[str]) -> Record:
     text = io.StringIO()
     for line in lines:
-        if text.write(line) and text.tell() > MAX_ROW_CHARACTERS:
+        text.write(line)
+        if text.tell() > MAX_ROW_CHARACTERS:
             raise InputError(f"{name} is over a document's limit of {MAX_ROW_CHARACTERS:,} characters. Split it.")
     return Record(1, {"text": text.getvalue()})
 

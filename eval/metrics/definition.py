@@ -16,7 +16,8 @@ from retort.tokenization.replies import Prediction, ToolCall
 # What the model is asked for: its answer to the last turn, to every turn or to a counterfactual too; its loss;
 # training text; or the log-probabilities of a pair's answers, which the base is asked for too.
 Need = Literal["answer", "turns", "counterfactual", "loss", "memorized", "pair"]
-NEED_TOKENS: tuple[Need, ...] = ("loss", "memorized", "pair")
+NEED_NO_PROMPT: tuple[Need, ...] = ("loss", "memorized")  # so raw text will do
+NEED_TOKENS: tuple[Need, ...] = (*NEED_NO_PROMPT, "pair")
 Values = NDArray[np.float64]
 Counts = Mapping[Any, float]  # one row's part in a metric of the whole set
 Totals = Mapping[Any, Values]  # the rows' counts added up, once for each bootstrap draw

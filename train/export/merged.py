@@ -15,13 +15,14 @@ from retort.inference.models import LocalModel
 from retort.model.device import Device, release_memory
 from retort.model.loading import load_weights, with_adapter
 from retort.model.provenance import FILE as PROVENANCE
+from retort.runs.tuned import is_adapter
 
 
 def merged_weights(trained: LocalModel, precision: str) -> PreTrainedModel:
     """The work is done in the host's memory, since a GPU that fits a 4-bit model may not fit it in 16 bits."""
     assert trained.tuned
     base, host = trained.base, Device("cpu", precision)
-    if not (trained.tuned / "adapter_config.json").is_file():
+    if not is_adapter(trained.tuned):
         return load_weights(base, host, folder=trained.tuned)
     # First at the precision that it was trained at, whose rounding the adapter was fitted to.
     model = load_weights(base, replace(host, precision=trained.device.precision), for_adapter=trained.tuned)
