@@ -9,16 +9,15 @@ from retort.io.console import say
 
 def _job(config: Config) -> Exit:
     # These take seconds, which --help and config errors shouldn't wait for.
-    from data_prep.job import resolve_job
+    from data_prep.job import locate_job, resolve_job
     from data_prep.preview import show_examples
     from data_prep.stage import prepare
     from distill.stage import Distillation
     from retort.model.device import Device
-    from retort.runs.folder import RunFolder
 
-    config, base = resolve_job(config)
+    config, base = resolve_job(command := config)
     distillation = Distillation.of(config, base, Device.choose())
-    folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
+    config, folder = locate_job(command, config, base, distillation.identity if distillation else None)
     data = prepare(config, base, folder)
     show_examples(data.train, base.encoder)
     if config.dry_run:

@@ -1,8 +1,9 @@
-"""What a job's config leaves open: the weights that it starts from, its objective and its learning rate."""
+"""What a job's config leaves open: the weights that it starts from, its objective, its learning rate and its folder."""
 
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from data_prep.intake import PROBLEMS_SHOWN, records_of
 from data_prep.readers.columns import find_columns
@@ -11,23 +12,49 @@ from data_prep.readers.records import BadRow, SetAside
 from retort.config.schema import Config
 from retort.errors import InputError
 from retort.example import ObjectiveName
+from retort.io.console import say
 from retort.io.sources import DOCUMENTS, data_sources, data_suffix
 from retort.model.base import BaseModel
+from retort.runs.folder import RunFolder
 from retort.runs.parent import method_for, starting_point
 
-LEARNING_RATES = {"full": 2e-5, "lora": 2e-4, "qlora": 2e-4}
-DPO_LEARNING_RATES = {"full": 2e-6, "lora": 2e-5, "qlora": 2e-5}
+# LoRA's best rate falls with the model's width, and is about ten times that of full tuning.
+RATE, RATE_WIDTH, RATE_EXPONENT, HIGHEST_RATE = 2e-4, 4096, 0.8, 1e-3
+FIRST_DEFAULTS = {"epochs": 2.0, "best_by": "loss"}  # with a rate that ignored the width
 
 
 def resolve_job(config: Config) -> tuple[Config, BaseModel]:
-    """Returns the config with those filled in, as the run stores it, and the model to train."""
+    """Returns the config with all but the folder filled in, and the model to train."""
     base = starting_point(config.model)
-    method = method_for(base, config.method)
     objective = _objective_of(config) if config.objective == "auto" else config.objective
-    rate = config.train.learning_rate or (DPO_LEARNING_RATES if objective == "dpo" else LEARNING_RATES)[method.name]
-    config = replace(config, method=method, objective=objective, train=replace(config.train, learning_rate=rate))
+    config = replace(config, method=method_for(base, config.method), objective=objective)
+    rate = config.train.learning_rate or default_rate(config, base.config.get_text_config().hidden_size)
+    config = replace(config, train=replace(config.train, learning_rate=rate))
     _refuse_unfit_settings(config)
     return config, base
+
+
+def default_rate(config: Config, width: int) -> float:
+    rate = min(HIGHEST_RATE, RATE * min(1, width / RATE_WIDTH) ** -RATE_EXPONENT)
+    return float(f"{rate / 10 ** ((config.method.name == 'full') + (config.objective == 'dpo')):.0e}")
+
+
+def locate_job(
+    command: Config, config: Config, base: BaseModel, teacher: dict[str, Any] | None = None
+) -> tuple[Config, RunFolder]:
+    """Returns the config as the run stores it, and its folder. `config` is what `resolve_job` made of `command`.
+
+    If the first release began a run with this command, that run goes on with the defaults that it had.
+    """
+    first: dict[str, Any] = FIRST_DEFAULTS | {"learning_rate": default_rate(config, RATE_WIDTH)}
+    left_open = {key: value for key, value in first.items() if getattr(command.train, key) in (None, "auto")}
+    as_begun = replace(config, train=replace(config.train, **left_open))
+    with suppress(InputError):
+        if (folder := RunFolder.locate(as_begun, base, teacher)).manifest_file.exists() and left_open:
+            kept = ", ".join(f"train.{key}={value}" for key, value in left_open.items())
+            say("run", f"{folder.path} keeps the defaults that it began with: {kept}")
+            return as_begun, folder
+    return config, RunFolder.locate(config, base, teacher)
 
 
 def _objective_of(config: Config) -> ObjectiveName:

@@ -3,11 +3,13 @@
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from data_prep.labels import ROWS_SAMPLED, label_counts, teaches_only_its_answer
 from data_prep.parallel import parallel_map
 from data_prep.spool import Selection, Spool
 from retort.example import Example
@@ -71,6 +73,11 @@ class Part:
 
     def __len__(self) -> int:
         return len(self.examples)
+
+    @cached_property
+    def labels(self) -> dict[str, int]:
+        """Each label's number of rows, if a label is all that the rows teach."""
+        return label_counts(self.examples) if all(map(teaches_only_its_answer, self.examples[:ROWS_SAMPLED])) else {}
 
     @property
     def longest(self) -> Encoded:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_prep.intake import Intake
+from data_prep.labels import look_alikes, rare_labels
 from data_prep.screen import Row
 from data_prep.styles import PLAIN
 from retort.config.schema import DataConfig
@@ -16,11 +17,11 @@ from retort.privacy.findings import scope
 FEW_ROWS = 50
 FEW_EXAMPLES = 10
 SHARE_TOLERANCE = 0.02
-VALUES_SHOWN = 6
+VALUES_SHOWN, LABELS_SHOWN = 6, 10
 CONFLICTS_LISTED = 20
 
 
-def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]], labels: Mapping[str, int]) -> dict[str, Any]:
     data, kept = intake.data, [row for rows in parts.values() for row in rows]
     conflicts = _conflicts(kept) if intake.objective != "dpo" else []  # several pairs for a prompt are usual
     report = {
@@ -49,6 +50,8 @@ def build_report(intake: Intake, parts: Mapping[str, Sequence[Row]]) -> dict[str
     }
     if any(row.windows for row in kept):
         report["windows"] = {name: sum(len(row.windows) or 1 for row in rows) for name, rows in parts.items()}
+    if labels:
+        report["labels"] = dict(labels)
     only = {"train_only": [row.trains_only for row in kept], "inherited": [row.is_inherited for row in kept]}
     report |= {name: sum(flags) for name, flags in only.items() if any(flags)}
     return report | {"notes": list(_notes(report, data, kept))}
@@ -83,7 +86,9 @@ def show_report(report: Mapping[str, Any]) -> None:
         say("privacy", f"{replaced:,} of the rows have stand-ins{kinds}")
     if kept := privacy["contacts_kept_from_system_prompts"]:
         say("privacy", f"contacts and names kept because a system prompt gives them: {kept:,}")
-    if balance := report["balance"]:
+    if labels := report.get("labels"):
+        say("labels", f"{len(labels):,} in train: {counted(labels, LABELS_SHOWN)}")
+    if (balance := report["balance"]) and not (labels and balance["column"] in report["answer_columns"]):
         say("balance", f"{balance['column']} in train: {counted(balance['train'], VALUES_SHOWN)}")
     for note in report["notes"]:
         say("note", note, "yellow")
@@ -98,6 +103,11 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
         yield f"Prompts mix styles: {counted(styles, VALUES_SHOWN)}. Write them as you will at inference."
     if len(formats) > 1 and (rare := {name: count for name, count in formats.items() if count < FEW_EXAMPLES}):
         yield f"Answer formats with too few examples to learn: {counted(rare, VALUES_SHOWN)}."
+    if labels := report.get("labels"):
+        if pairs := look_alikes(labels):
+            yield f"Labels that differ only by case, spacing or a letter: {described_pairs(pairs, labels)}."
+        if few := {label: labels[label] for label in rare_labels(labels)}:
+            yield f"Labels with too few rows to learn: {counted(few, VALUES_SHOWN)}."
     if conflicts := report["conflicts"]["rows"]:
         example = " and ".join(conflicts[0][:2])
         yield f"Prompts with conflicting answers: {report['conflicts']['prompts']:,}, such as {example}."
@@ -108,6 +118,11 @@ def _notes(report: Mapping[str, Any], data: DataConfig, kept: Sequence[Row]) -> 
     for part, share in () if "inherited" in report else reversed(data.shares.items()):
         if abs(rows[part] - share * pool) > max(1, SHARE_TOLERANCE * pool):
             yield f"{part} has {rows[part] / pool:.0%} of the rows, not {share:.0%}, as related rows stay together."
+
+
+def described_pairs(pairs: Sequence[tuple[str, str]], counts: Mapping[str, int]) -> str:
+    shown = (" and ".join(f'"{label}" ({counts[label]:,})' for label in pair) for pair in pairs[:VALUES_SHOWN])
+    return "; ".join(shown) + "; …" * (len(pairs) > VALUES_SHOWN)
 
 
 def _lengths(rows: Sequence[Row]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from data_prep import seen
+from data_prep import drop, seen
 from data_prep.assign import assign
 from data_prep.intake import Intake, max_length_of
 from data_prep.prepared import CALIBRATION, PARTS, Part, Prepared, Rejection
@@ -57,6 +57,9 @@ def prepare_anew(
         else:
             match = placed.match and f"{placed.match.file}:{placed.match.line}"
             intake.rejected.append(Rejection(placed.row.file, placed.row.line, placed.place, match or None))
+    if listed := drop.listed_rows(parts["train"], intake):  # after the split, so that the same rows are held out
+        intake.rejected += [Rejection(r.file, r.line, drop.REASON) for r in parts["train"] if r.index in listed]
+        parts["train"] = [row for row in parts["train"] if row.index not in listed]
     _refuse_empty(parts, intake)
     train, validation, test = (_part(parts[name], intake) for name in PARTS)
     rejected = sorted(intake.rejected, key=lambda rejection: (rejection.file, rejection.line))
@@ -65,7 +68,8 @@ def prepare_anew(
     split_off = (
         {CALIBRATION: [intake.examples[row.index].as_row() for row in parts[CALIBRATION]]} if calibration else {}
     )
-    return Prepared(train, validation, test, rejected, build_report(intake, parts), {"scrubbed": scrubbed} | split_off)
+    report = build_report(intake, parts, train.labels)
+    return Prepared(train, validation, test, rejected, report, {"scrubbed": scrubbed} | split_off)
 
 
 def _part(rows: list[Row], intake: Intake) -> Part:

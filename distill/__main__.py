@@ -22,16 +22,15 @@ def _job(config: Config) -> Exit:
     if not config.teacher.is_set:
         raise InputError("teacher.model is not set. Set it to a hub id, a folder or a run, or set teacher.url.")
     # These take seconds, which --help and config errors shouldn't wait for.
-    from data_prep.job import resolve_job
+    from data_prep.job import locate_job, resolve_job
     from data_prep.stage import prepare
     from distill.stage import Distillation
     from retort.model.device import Device, explaining_exhaustion
-    from retort.runs.folder import RunFolder
 
-    config, base = resolve_job(config)
+    config, base = resolve_job(command := config)
     distillation = Distillation.of(config, base, Device.choose(config.device, config.model.precision))
     assert distillation
-    folder = RunFolder.locate(config, base, distillation.identity)
+    config, folder = locate_job(command, config, base, distillation.identity)
     data = prepare(config, base, folder)
     distillation = distillation.briefed_on(data)
     distillation.show_plan(data)

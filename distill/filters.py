@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import mode, multimode
 
+from data_prep.labels import is_json
 from distill.vetting import Completion
 from eval.gates import NamedGate, about, name_gate
-from eval.labels import is_json
 from eval.metrics import Outcome
 from eval.plan import Planner, refuse_unfit_rows
 from eval.predict import blank_outcome, measure

@@ -18,6 +18,7 @@ from retort.engine.packing import Pack
 from retort.engine.sampling import Request, Sampling
 from retort.engine.step import Step, loss_with, summed_cross_entropy
 from retort.example import Example
+from retort.runs.history import LOSS
 from retort.tokenization.encoder import Encoded, TokenSequence
 
 
@@ -76,7 +77,7 @@ class OnPolicy:
         return self._counts | {name: value for term in self._terms for name, value in term.figures().items()}
 
     @torch.no_grad()
-    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
+    def validate(self, rows: Sequence[Encoded], engine: Engine) -> dict[str, float]:
         """Returns the same loss along the teacher's answers, which costs no sampling and has no noise."""
         step = Step(list(rows), list(range(len(rows))), 0, [self.validation_rows[row.id] for row in rows])
         step, total = self._begun(step, round(self.config.on_policy * len(rows)), engine), 0.0
@@ -88,7 +89,11 @@ class OnPolicy:
                     logits = engine.logits(states[chunk])
                     logprobs = logits.log_softmax(-1).gather(1, targets[chunk, None])[:, 0]
                     total += float(loss(Chunk(chunk, logits, logprobs, weights[chunk])))
-        return sum(engine.group.all_gather(lambda: total)) / self._weight
+        return {LOSS: sum(engine.group.all_gather(lambda: total)) / self._weight}
+
+    def row_loss(self, sequences: Sequence[TokenSequence], logprobs: Sequence[float]) -> float:
+        """Returns NaN, since a row's own answer may not have been what was trained on."""
+        return math.nan
 
     def _begun(self, step: Step, count: int, engine: Engine) -> Step:
         """The first `count` examples get only the divergence. Replayed ones, at the end, get only cross-entropy."""

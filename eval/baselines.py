@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from eval.labels import answer_of
+from data_prep.labels import answer_of
 from eval.metrics import Outcome
 from retort.config.schema import Config
 from retort.example import Example

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import chain, islice
 
+from data_prep.labels import answer_of, are_short, recurring
 from eval.baselines import COMMONEST, SHUFFLED
 from eval.gates import BASE, NamedGate, name_gate
-from eval.labels import answer_of, are_short, recurring
 from eval.rows import Rows
 from retort.config.schema import Config, Gate
 from retort.example import Example

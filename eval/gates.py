@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from eval.metrics import Metric, Outcome, Score, Unfit
+from eval.metrics.definition import NEED_TOKENS
 from eval.metrics.judged import Judging
 from eval.metrics.registry import METRICS, find_metric, source_file
+from eval.results import CUT_OFF, NO_ANSWER
 from fairness.counterfactuals import Swapper
 from retort.config.schema import Config, Gate, as_plain
 from retort.errors import InputError, RetortError, first_line
@@ -19,7 +21,7 @@ from retort.io.files import digest, file_digest
 from retort.privacy.scrub import Scrubber
 from retort.runs.stored import RENAMED_METRICS
 
-BASE = "base"
+BASE, PROMPTED = UNTUNED = "base", "prompted"
 # Stored fingerprints are of the first release's keys, so a later key counts only once it is set.
 LATER_KEYS: dict[str, Any] = {
     "template_args": {},
@@ -27,6 +29,7 @@ LATER_KEYS: dict[str, Any] = {
     "scrub": True,
     "pattern": None,
     "swap_names": False,
+    "labels_only": False,
 }
 OPTIONS = ("schema", "fields", "rules", "rubric", "context", "judges", "labels", "positive", "pattern")
 
@@ -113,10 +116,10 @@ class NamedGate:
         """The score of a missing answer, or of the model's if it was cut off. A rival gets credit for what it wrote."""
         answers = [turn.prediction for turn in self.turns(outcome) if turn.prediction]
         if error := next((answer.error for answer in answers if answer.error), None):
-            return Score(None, (f"no answer: {error}",))
+            return Score(None, (NO_ANSWER + error,))
         if self.is_cut_off(outcome) and self.punishes_cut_off and not is_rival:
             unanswered = self.score(replace(outcome, prediction=None)).counts if self.metric.aggregate else None
-            return Score(self.metric.bounds[0], ("cut off at the token limit",), unanswered)
+            return Score(self.metric.bounds[0], (CUT_OFF,), unanswered)
         return None
 
     def is_cut_off(self, outcome: Outcome) -> bool:
@@ -219,6 +222,8 @@ def _refuse_hopeless(named: NamedGate, config: Config) -> None:
         raise InputError(f"{gate.metric} is one figure for the whole set, so it has no percentile.")
     if gate.vs and metric.aggregate and metric.aggregate.sides:
         raise InputError(f"{gate.metric} is already a difference from the references, so give min and max, not vs.")
+    if gate.vs == PROMPTED and metric.needs in NEED_TOKENS and PROMPTED not in config.eval.models:
+        raise InputError(f"vs: prompted compares answers, and {gate.metric} scores none. Use vs: base.")
     if gate.vs and metric.needs == "pair":
         raise InputError(f"{gate.metric} is already measured from the base, so give min, not vs.")
     if (judging := named.judging) and not (gate.judges or config.eval.judges):

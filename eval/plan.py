@@ -13,13 +13,15 @@ from data_prep import seen
 from data_prep.intake import max_length_of
 from data_prep.readers.as_is import read_as_is
 from eval.baselines import BASELINES, Baseline
-from eval.gates import BASE, NamedGate, about
+from eval.gates import BASE, PROMPTED, UNTUNED, NamedGate, about
 from eval.judges import Labelled, labelled_cases
+from eval.labels_only import as_its_run_has_it
 from eval.leakage import LeakageCheck
 from eval.metrics import Unfit
 from eval.metrics.definition import NEED_NO_PROMPT, NEED_TOKENS
 from eval.metrics.registry import source_file
 from eval.predict import blank_outcome
+from eval.prompted import prompted
 from eval.results import rows as count_of
 from eval.rows import EMPTY, PROBED_CHARACTERS, REPLAY, TEST, Rows, memorization_rows
 from eval.verdicts import TOLERATED_SHARE
@@ -55,6 +57,7 @@ class Candidate:
     test_is_unseen: bool = False  # the split has seen to it
     awaits_answers: bool = False  # so what depends on the rows' answers is checked later
     system: str | None = None  # in place of the rows' usual system prompt
+    examples: Callable[[], Iterable[Example]] | None = None  # the task's training rows, to prompt the base with
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Planner:
         self._own_rows, self._memorization_rows = cache(self._read_own_rows), cache(_trained_rows)
         self._read: dict[tuple[str, str], Rows] = {}
         self._model, self._in_windows = cache(self._find_model), cache(_in_windows)
+        self._prompted = cache(self._prompt_base)
         self._pooled, self._with_system = cache(Rows.pooled), cache(Rows.with_system)
         self._own_system, self._under_every_name = cache(self._find_own_system), cache(self._swap_names)
 
@@ -101,7 +105,7 @@ class Planner:
 
     def _plan(self, named: NamedGate, candidate: Candidate, check: LeakageCheck) -> PlannedGate:
         gate, ours, rows = named.gate, candidate.model, self._rows(named, candidate)
-        other = self._other(named)
+        other = self._other(named, candidate)
         others_rows = self._as_asked_of(other, rows, named, candidate) if other else rows
         for model, asked in [(ours, rows), *([(other, others_rows)] if other else [])]:
             _refuse_unfit_model(named, model, asked)
@@ -125,7 +129,9 @@ class Planner:
             labelled = labelled_cases(named.judging, (judged if gate.scrub else _sent_as_written(judged)).examples)
         return PlannedGate(named, rows, slices, other, self.judges(named), labelled, strata, others_rows)
 
-    def _other(self, named: NamedGate) -> Model | None:
+    def _other(self, named: NamedGate, candidate: Candidate) -> Model | None:
+        if named.gate.vs == PROMPTED and PROMPTED not in self.config.eval.models:
+            return self._prompted(candidate)
         if named.metric.needs == "pair":
             return self._model(named.gate.metric, BASE)
         if (name := named.gate.vs) not in BASELINES or name in self.config.eval.models:
@@ -134,10 +140,15 @@ class Planner:
             raise InputError(f"vs: {name} has only answers to the last turn, which {named.gate.metric} can't score.")
         return Baseline(name)
 
+    def _prompt_base(self, candidate: Candidate) -> Model:
+        if not candidate.examples:
+            raise InputError("vs: prompted needs training rows for its prompt. Set eval.model to a run's folder.")
+        return prompted(self._model("vs", BASE), self.config, candidate.examples())
+
     def _as_asked_of(self, other: Model, rows: Rows, named: NamedGate, candidate: Candidate) -> Rows:
         """A rival gets its own system prompt where it has one, and else that of the rows. The base gets the model's."""
         own = self._own_system(other.name)
-        if own is None and candidate.system is not None and other.name != BASE:
+        if own is None and candidate.system is not None and other.name not in UNTUNED:
             own = self._usual_system(self._all_rows(named, candidate))
         if own is None or not named.gate.system:
             return rows
@@ -151,7 +162,7 @@ class Planner:
         """Returns None for a model that takes the rows as they are. The teacher adds its own prompt itself."""
         if (source := self.config.eval.models.get(name)) and source.system_file:
             return read_users_text(f"eval.models.{name}.system_file", source.system_file).strip()
-        if (not source and name in (BASE, TEACHER, *BASELINES)) or not (run := self._model("vs", name).run):
+        if (not source and name in (*UNTUNED, TEACHER, *BASELINES)) or not (run := self._model("vs", name).run):
             return None
         rows = list(islice(run.examples("train"), SYSTEM_ROWS_READ))
         if (usual := usual_system_prompt(rows)) or all(row.messages[0]["role"] != "system" for row in rows):
@@ -173,7 +184,7 @@ class Planner:
             )
         elif gate.data != REPLAY:
             check.refuse(gate, rows, "the model, or one that it was tuned from,", candidate.ancestry)
-        if other and gate.vs and (gate.vs != BASE or BASE in self.config.eval.models):
+        if other and gate.vs and (gate.vs not in UNTUNED or gate.vs in self.config.eval.models):
             rival = other.model if isinstance(other, CachedModel) else other
             check.refuse(
                 gate, self._as_asked_of(other, rows, named, candidate), other.name, lambda: seen.of_model(rival)
@@ -248,7 +259,7 @@ class Planner:
         except ValidationError as error:
             raise InputError(f"{key}: {error.errors()[0]['ctx']['error']}.") from error
         model = resolve_model(f"eval.models.{name}" if name in named else key, source, self.config, self.device)
-        return replace(model, name=name)
+        return as_its_run_has_it(replace(model, name=name))
 
 
 def _in_windows(rows: Rows, candidate: Candidate, max_length: int | None) -> Rows:

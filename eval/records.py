@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from data_prep.labels import answer_of
 from data_prep.readers.records import cell
 from eval.gates import BASE
-from eval.labels import answer_of
 from eval.metrics import Outcome, Score
 from eval.plan import PlannedGate
 from eval.results import Agreement, GateResult, Results, rows
@@ -64,7 +64,7 @@ def with_stand_ins(results: Results, scored_gates: Sequence[ScoredGate], scrubbe
         results,
         gates={name: scrubbed(gate) for name, gate in results.gates.items()},
         shown={name: scrubbed(gate) for name, gate in results.shown.items()},
-        breakdown=results.breakdown and replace(results.breakdown, slices=renamed(results.breakdown.slices)),
+        breakdown=(by := results.breakdown) and replace(by, slices=renamed(by.slices), weak=renamed(by.weak)),
     )
 
 

@@ -1,5 +1,6 @@
 """The shape of gates.json, and the wording that the terminal, JUnit, the report and the model card share."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,12 @@ from retort.io.files import is_complete, read_json
 from retort.runs.stored import RENAMED_METRICS, StoredRun
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+WORST_FIRST = ("fail", "inconclusive", "pass")
+CUT_OFF, NO_ANSWER, UNFIT = (
+    "cut off at the token limit",
+    "no answer: ",
+    "the row ",
+)  # how any metric's reasons may begin
 DEFAULT_NOTE = "No gates were named, so these were chosen from the data. Set eval.gates to what the model must do."
 SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
 
@@ -86,13 +93,31 @@ class GateResult(Figure):
     def remarks(self, most_reasons: int = 3) -> list[str]:
         """What a person should know beyond the figure."""
         remarks = list(self.notes)
+        if self.fails_within_limit and remarks:
+            remarks[0] = f"It fails although its value is within the limit. {remarks[0]}"
         if self.agreement:
             kappa = "" if self.agreement.kappa is None else f" (kappa {self.agreement.kappa:.2f})"
             remarks.append(
                 f"The judges agree with {self.agreement.share:.0%} of your {self.agreement.n} labels{kappa}."
             )
         shown = list(self.reasons.items())[:most_reasons] if self.verdict != "pass" else []
-        return remarks + [f"{rows(count)}: {reason}" for reason, count in shown]
+        return remarks + [self._described(reason, count) for reason, count in shown]
+
+    @property
+    def fails_within_limit(self) -> bool:
+        """Says whether the gate failed for something other than its value, which its first note then gives."""
+        return self.verdict == "fail" and self.is_within_limit
+
+    @property
+    def is_within_limit(self) -> bool:
+        least, most = (-math.inf if self.least is None else self.least), (math.inf if self.most is None else self.most)
+        is_tie = self.requirement.startswith("better than") and self.value == 0
+        return self.value is not None and least <= self.value <= most and not is_tie
+
+    def _described(self, reason: str, count: int) -> str:
+        if self.metric == "rules" and not reason.startswith((CUT_OFF, NO_ANSWER, UNFIT)):
+            return f"{count:,} answer{'s break' if count > 1 else ' breaks'} the rule: {reason}"
+        return f"{rows(count)}: {reason}"
 
 
 @dataclass(frozen=True)
@@ -113,6 +138,9 @@ class Breakdown:
     metric: str
     by: str
     slices: dict[str, Figure]
+    weak: dict[str, Figure] = field(
+        default_factory=dict
+    )  # clearly worse than the rest, worst first; `other` is the rest
 
 
 @dataclass(frozen=True)
@@ -126,6 +154,11 @@ class Results:
     breakdown: Breakdown | None
     shown: dict[str, GateResult] = field(default_factory=dict)  # measured for the report, and not judged
     default_gates: bool = False
+    date: str | None = None  # of the verdict, in UTC
+
+    @property
+    def worst_first(self) -> dict[str, GateResult]:
+        return dict(sorted(self.gates.items(), key=lambda item: WORST_FIRST.index(item[1].verdict)))
 
     @property
     def note(self) -> str:

@@ -10,9 +10,9 @@ from itertools import compress
 import numpy as np
 
 from data_prep import dedup
+from data_prep.labels import answer_of, are_short, is_json, recurring
 from data_prep.readers.records import as_text, cell, column_key
 from data_prep.seen import Hashes, hashes_of_row, holds_most_text
-from eval.labels import answer_of, are_short, is_json, recurring
 from eval.metrics.definition import Unfit, listed
 from retort.engine.packing import Indices
 from retort.errors import InputError, suggest

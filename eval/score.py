@@ -9,7 +9,7 @@ from eval.judges import Case, Labelled, Panel
 from eval.metrics import Outcome, Score, Unfit
 from eval.metrics.judged import Judging
 from eval.metrics.privacy import expect_answers
-from eval.results import Agreement
+from eval.results import UNFIT, Agreement
 from retort.config.schema import Config
 from retort.errors import InputError
 from retort.example import Example
@@ -108,4 +108,4 @@ def _won(score: Score, side: int) -> Score:
 
 
 def _unfit(problem: Unfit) -> Score:
-    return Score(None, (f"the row {problem}",))
+    return Score(None, (f"{UNFIT}{problem}",))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from data_prep.labels import is_short
 from data_prep.readers.records import cell
 from eval.gates import BASE, NamedGate, name_gate
-from eval.labels import is_short
 from eval.rows import REPLAY, Rows
 from retort.config.schema import Config, Gate
 from retort.example import Example

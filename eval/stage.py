@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from eval.baselines import Baseline
-from eval.gates import BASE, fingerprinted
+from eval.gates import UNTUNED, fingerprinted
 from eval.metrics import Outcome
 from eval.metrics.definition import Need
 from eval.plan import PlannedGate
@@ -15,7 +16,7 @@ from eval.records import ScoredGate, store, with_stand_ins
 from eval.results import Breakdown, GateResult, Results, overall
 from eval.rows import ANSWER, EMPTY, TEST, TRAINED, Rows
 from eval.score import Task, TaskScores, score_tasks
-from eval.verdicts import GateScores, ModelScores, decide, slices_of
+from eval.verdicts import GateScores, ModelScores, decide, slices_of, weak_slices
 from retort.config.schema import Config, as_plain
 from retort.errors import InputError
 from retort.example import Example
@@ -66,7 +67,8 @@ class Evaluation:
         settings |= {
             key: {name: fingerprinted(each) for name, each in settings[key].items()} for key in ("gates", "models")
         }
-        del settings["trust_run"]
+        for key in ("trust_run", "examples", "learning_curve"):  # the second counts in the prompted model's identity
+            del settings[key]
         files = [source.system_file for source in self.config.eval.models.values() if source.system_file]
         systems = [read_users_text("eval.models", file) for file in files]
         return digest([FINGERPRINT_VERSION, settings, gates, models, *systems])
@@ -96,6 +98,7 @@ class Evaluation:
             cost={name: each.cost for name, each in ({"model": ours} | self._measured).items() if each.cost},
             breakdown=self._breakdown(scored_gates),
             shown=shown,
+            date=datetime.now(UTC).date().isoformat(),
         )
         scrubber = Scrubber(self.config.data.privacy, self.config.device)
         results = with_stand_ins(results, scored_gates, scrubber)
@@ -108,7 +111,7 @@ class Evaluation:
             asks.setdefault(gate.rows if is_ours else gate.others_rows, set()).add(gate.named.metric.needs)
         # A model that Retort didn't tune may reason first, and cutting it off would make it look worse than it is.
         is_tuned = bool(model.run) or (isinstance(model, LocalModel) and bool(model.tuned))
-        limit = self._token_limit(model, gates, familiar=model.name == BASE or (is_ours and is_tuned))
+        limit = self._token_limit(model, gates, familiar=model.name in UNTUNED or (is_ours and is_tuned))
         return measure(label, model, asks, limit, self.config)
 
     def _token_limit(self, model: Model, gates: Sequence[PlannedGate], familiar: bool) -> int:
@@ -157,9 +160,10 @@ class Evaluation:
         are_few = 1 < len(set(names)) <= min(BREAKDOWN_SLICES, len(names) / 3)
         if not are_few or max(map(len, names)) > BREAKDOWN_LABEL_CHARACTERS:
             return None
-        gate_scores = first.gate_scores if _has_rival(first.gate) else replace(first.gate_scores, theirs=None)
-        parts = slices_of(first.gate.named, gate_scores, names)
-        return Breakdown(first.gate.named.gate.metric, column, {name: part.figure() for name, part in parts.items()})
+        named, own = first.gate.named, slices_of(first.gate.named, replace(first.gate_scores, theirs=None), names)
+        parts = slices_of(named, first.gate_scores, names) if _has_rival(first.gate) else own
+        figures = {name: part.figure() for name, part in parts.items()}
+        return Breakdown(named.gate.metric, column, figures, weak_slices(own, named.higher_is_better))
 
 
 def _has_rival(gate: PlannedGate) -> bool:

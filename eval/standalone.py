@@ -1,13 +1,15 @@
 """python -m eval: the gates on a model that this command didn't train."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from data_prep import seen
-from data_prep.job import resolve_job
+from data_prep.job import locate_job, resolve_job
+from data_prep.labels import label_counts
 from data_prep.prepared import CALIBRATION
 from data_prep.readers.as_is import PAIRS, read_as_is
 from data_prep.readers.records import as_text, cell
@@ -19,9 +21,13 @@ from eval.cascade.rows import CalibrationRows
 from eval.cascade.stored import calibration_of, cascade_lines, stored_cascade
 from eval.defaults import default_gates
 from eval.gates import BASE, NamedGate, name_gate, named_gates
+from eval.labels_only import held_to_labels
 from eval.metrics.definition import NEED_NO_PROMPT
+from eval.mistakes import Mistakes
 from eval.plan import Candidate, Planner
+from eval.prompted import ROWS_READ
 from eval.report import terminal
+from eval.report.findings import Findings
 from eval.report.page import write_report
 from eval.results import rows as count_of
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
@@ -30,7 +36,7 @@ from eval.stage import Evaluation
 from eval.teacher import stored_teacher
 from retort.config.schema import Config, ModelSource
 from retort.errors import Exit, InputError, RunError
-from retort.example import usual_system_prompt
+from retort.example import Example, usual_system_prompt
 from retort.inference.cascade import STUDENT
 from retort.inference.models import Model
 from retort.inference.resolve import device_for, resolve_model, untuned
@@ -60,6 +66,11 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
     source = config.eval.models.get(config.eval.model or "", config.eval)
     model: Model = resolve_model("eval.model", source, config, device, base_name=config.model.name)
     test, stored = _test_rows(config, model, gates), model.run
+
+    def task_rows() -> Iterable[Example]:
+        return stored.examples("train") if stored else test.examples if test else ()
+
+    model = held_to_labels(model, config, task_rows)
     known: dict[str, Callable[[], Any]] = {
         BASE: lambda: untuned(model, config, device),
         TEACHER: cache(lambda: stored_teacher(config, device, stored)),
@@ -87,6 +98,7 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
         ancestry=lambda: seen.of_model(model),
         replay=Rows(REPLAY, stored.replayed("test")) if stored else None,
         system=read_users_text("eval.system_file", source.system_file).strip() if source.system_file else None,
+        examples=task_rows if stored else None,
     )
     shown = groups_own_scores(config, gates, test) if test and all(row.has_answer for row in test.examples) else []
     shown = shown if shown and (BASE in config.eval.models or known[BASE]()) else []
@@ -120,11 +132,14 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
         results = evaluation.run(model, folder.eval)
         folder.checksums.record(folder.eval)
         tracker.summarize(terminal.figures(results))
-        write_report(
-            folder, config, config.name if config.name != "run" else model.name, results, {"Model": model.name}
+        findings = Findings(
+            mistakes=Mistakes.stored(folder, config, label_counts(list(islice(task_rows(), ROWS_READ))))
         )
+        title = config.name if config.name != "run" else model.name
+        write_report(folder, config, title, results, {"Model": model.name}, findings)
         exit_code = folder.record_verdict(results.verdict)
     terminal.show_gates(results)
+    terminal.show_findings(findings, folder)
     for line in cascade_lines(folder, results):
         say("cascade", line)
     terminal.show_verdict(results.verdict, results.note)
@@ -157,8 +172,8 @@ def _calibrator(
 def _test_rows(config: Config, model: Model, gates: Sequence[NamedGate]) -> Rows | None:
     data = config.data
     if config.model.name and data.path:  # a whole training job, whose split this repeats
-        config, base = resolve_job(config)
-        prepared = prepare(config, base, RunFolder.locate(replace(config, out=None), base))
+        config, base = resolve_job(command := replace(config, out=None))
+        prepared = prepare(config, base, locate_job(command, config, base)[1])
         return Rows(TEST, list(prepared.test.examples), prepared.report.get("answer_columns", ()), data.keep_together)
     key, names = ("data.test", [data.test]) if isinstance(data.test, str) else ("data.path", list(data.path))
     if not names and (run := model.run):

@@ -1,12 +1,11 @@
 """Briefing a teacher on a run's labelled rows. Gates and cascades then ask it just as distillation did."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from eval.labels import answer_of, are_short
+from data_prep.labels import label_counts
 from retort.config.schema import Config
 from retort.errors import InputError
 from retort.example import Example
@@ -18,10 +17,6 @@ from retort.model.device import Device
 from retort.runs.stored import StoredRun
 
 LABELLED_ROWS_READ = 20_000
-FEWEST_FOR_LABELS = 10  # rows
-# The share of rows whose answer no other row has is also the chance that a new prompt's label is not among them.
-SINGLE_SHARE = 0.05
-MOST_NUMBERED_LABELS = 11  # as in a rating from 0 to 10
 
 
 def briefed(teacher: CachedModel, config: Config, training_rows: Iterable[Example]) -> CachedModel:
@@ -58,11 +53,5 @@ def _given_labels(config: Config) -> list[str]:
 
 
 def _labels_among(rows: Sequence[Example], config: Config) -> list[str]:
-    """Returns none where a right answer may be worded otherwise, or may be one that no row has."""
     shows_working = config.teacher.vote_on or any(gate.metric == "final_answer" for gate in config.gates_and_filters)
-    counts = Counter(map(answer_of, rows))
-    if shows_working or len(rows) < FEWEST_FOR_LABELS or len(counts) < 2 or not are_short(rows):
-        return []
-    are_values = len(counts) > MOST_NUMBERED_LABELS and not any(map(str.isalpha, "".join(counts)))
-    is_open = list(counts.values()).count(1) > SINGLE_SHARE * len(rows)
-    return [] if are_values or is_open or any(row.answer.get("tool_calls") for row in rows) else sorted(counts)
+    return [] if shows_working else sorted(label_counts(rows))

@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 from eval import intervals
 from eval.baselines import SHUFFLED
 from eval.bootstrap import SetSample
-from eval.gates import BASE, NamedGate
+from eval.gates import UNTUNED, NamedGate
 from eval.intervals import MISS, Estimate, Sample
 from eval.metrics import Score
 from eval.metrics.cost import tokens
-from eval.results import Figure, GateResult, Verdict, overall, rows
+from eval.results import WORST_FIRST, Figure, GateResult, Verdict, overall, rows
 from retort.engine.packing import Indices
 
 TOLERATED_SHARE = 0.05  # of rows unscored, or of answers cut off
 MOST_ROWS = 10_000_000
 REASONS_KEPT = 50
+WEAK_GAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,11 @@ def decide(named: NamedGate, gate_scores: GateScores) -> GateResult:
         if verdict == "inconclusive" and not objections:
             needed = _rows_needed(verdict_at, int(scored.sum()))
             would_fail = needed and verdict_at(needed / scored.sum()) == "fail"
-            settling = needed and f"About {rows(needed)} would settle it{', as a fail' * bool(would_fail)}."
+            settling = needed and f"About {needed:,} test rows would settle it{', as a fail' * bool(would_fail)}."
             notes.append(settling or "It is too close to its limit to settle.")
     if (
         gate_scores.theirs
-        and named.gate.vs == BASE
+        and named.gate.vs in UNTUNED
         and (cut := sum(gate_scores.theirs.cut_off))
         and named.gate.metric != "exact_match"
     ):
@@ -173,6 +174,20 @@ def slices_of(named: NamedGate, gate_scores: GateScores, names: Sequence[str]) -
     return parts
 
 
+def weak_slices(parts: Mapping[str, Part], higher_is_better: bool) -> dict[str, Figure]:
+    """Returns the slices that are far worse than the other rows, and too much so for the worst of so many by chance."""
+    sign, found = 1 if higher_is_better else -1, {}
+    count = sum(len(part.sample) for part in parts.values())
+    total = sum(len(part.sample) * part.model for part in parts.values())
+    for name, part in parts.items() if len(parts) > 1 else ():
+        rest = (total - len(part.sample) * part.model) / (count - len(part.sample))
+        estimate = part.sample.estimate(min(MISS, 2 * MISS / len(parts)), 1)
+        at_best = estimate.high if higher_is_better else estimate.low
+        if sign * (rest - part.model) >= WEAK_GAP * max(1, abs(rest)) and sign * (rest - at_best) > 0:
+            found[name] = replace(part.figure(), other=rest)
+    return dict(sorted(found.items(), key=lambda item: sign * (item[1].model or 0)))
+
+
 def _objections(named: NamedGate, gate_scores: GateScores) -> Iterator[str]:
     gate, row_scores = named.gate, [score for side in gate_scores.sides for score in side.rows]
     if broken := sum(score.value is not None and not math.isfinite(score.value) for score in row_scores):
@@ -191,7 +206,7 @@ def _objections(named: NamedGate, gate_scores: GateScores) -> Iterator[str]:
     demands_more = gate.min is not None or (gate.vs and gate.margin is None)
     sides = {} if named.punishes_cut_off and demands_more else {"the model": gate_scores.ours}
     if (
-        gate_scores.theirs and gate.vs not in (BASE, SHUFFLED) and gate.metric != "stops"
+        gate_scores.theirs and gate.vs not in (*UNTUNED, SHUFFLED) and gate.metric != "stops"
     ):  # beating cut-off answers proves nothing
         sides[str(gate.vs)] = gate_scores.theirs
     for who, side in sides.items():
@@ -249,7 +264,7 @@ def _figure(estimate: Estimate, n: int) -> Figure:
 def _standing(named: NamedGate, figure: Figure) -> tuple[int, float]:
     least, most = named.acceptable
     slack = -math.inf if figure.value is None else min(figure.value - least, most - figure.value)
-    return ["fail", "inconclusive", "pass"].index(figure.verdict or "pass"), slack
+    return WORST_FIRST.index(figure.verdict or "pass"), slack
 
 
 def _rows_needed(verdict_at: Callable[[float], Verdict], n: int) -> int | None:

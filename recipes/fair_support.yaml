@@ -9,6 +9,7 @@ data:
   test: 0.25
 train:
   learning_rate: 1e-3
+  epochs: 2
   batch_size: 8
 eval:
   gates:

@@ -6,8 +6,9 @@ data:
   test: 0.2
 train:
   learning_rate: 1e-3
+  epochs: 2
   batch_size: 8
 eval:
   gates:
     accurate: {metric: exact_match, min: 0.7}
-    improved: {metric: exact_match, vs: base}
+    improved: {metric: exact_match, vs: prompted}

@@ -1,9 +1,10 @@
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from retort.cli.command import run_command, run_with_operands
-from retort.config.compose import compose_for_run
+from retort.config.compose import compose_for_run, refuse_unset_job
 from retort.config.schema import Config
 from retort.distributed.launch import on_all_devices
 from retort.errors import Exit, InputError
@@ -13,11 +14,15 @@ from retort.io.files import digest
 PURPOSE = """\
 From a data file to a tuned, gated model.
   retort --multirun key=a,b ...     a sweep, ranked on validation rows
+  retort baseline ...               see whether prompting alone passes the gates
   retort download ...               fetch a job's models, for nodes with no network
   retort chat RUN                   try a finished model
   retort predict RUN INPUT OUTPUT   answer every row of a file
   retort compare RUN RUN ...        set runs beside each other
   retort push RUN REPO              upload a passed model to the Hugging Face Hub"""
+BASELINE = """\
+Run a job's gates on its base with a fair prompt, and advise whether to tune. Nothing is trained.
+It takes the job's settings. eval.model or eval.url names another model to try, and eval.examples the rows shown."""
 CHAT = """\
 Chat with a finished run, or with its export. A line is a message.
 
@@ -61,6 +66,13 @@ def _download(config: Config) -> Exit:
     from train.commands.download import download
 
     return download(config)
+
+
+def _baseline(arguments: Sequence[str], config: Config) -> Exit:
+    refuse_unset_job(config)
+    from train.commands.baseline import baseline
+
+    return baseline(config, arguments)
 
 
 def _chat(operands: Sequence[str], settings: Sequence[str]) -> Exit:
@@ -117,6 +129,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return run_with_operands(COMPARE, _compare, rest, 2, takes_more=True)
         case ["push", *rest]:
             return run_with_operands(PUSH, _push, rest, 2)
+        case ["baseline", *rest]:
+            return run_command("train baseline", BASELINE, partial(_baseline, rest), rest, training_job=False)
         case ["download", *rest]:
             purpose = "Fetch the models and data sets that this job takes from the hub."
             return run_command("train download", purpose, _download, rest, runs_models=False)

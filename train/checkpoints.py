@@ -7,11 +7,11 @@ from pathlib import Path
 
 from retort.io.console import say
 from retort.io.files import atomic_write, discard, file_digest, read_json, write_json
-from train import tokens
+from train import row_losses, tokens
 
 CHECKSUMS, METRICS, STATE = "checksums.json", "metrics.jsonl", "trainer_state.json"
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
-NOT_THE_MODEL = ("*.pt", CHECKSUMS, METRICS, STATE, tokens.FILE, "README.md")
+NOT_THE_MODEL = ("*.pt", CHECKSUMS, METRICS, STATE, tokens.FILE, row_losses.FILE, "README.md")
 NEWEST_KEPT = 2
 
 

@@ -19,6 +19,7 @@ from retort.engine.engine import Engine
 from retort.engine.head import Loss, PackLoss
 from retort.engine.packing import Pack
 from retort.engine.step import Step
+from retort.runs.history import LOSS
 from retort.tokenization.encoder import Encoded, TokenSequence
 from train.reference import ReferenceLogProbs
 
@@ -74,11 +75,15 @@ class Dpo:
         return dict(zip(FIGURES, sums.tolist(), strict=True))
 
     @torch.no_grad()
-    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
+    def validate(self, rows: Sequence[Encoded], engine: Engine) -> dict[str, float]:
         step = self.prepare(Step(list(rows), list(range(len(rows))), 0), engine)
         with engine.mode(training=False):
             own = sum(float(self._pack_loss(pack, engine.pack_logprobs(pack))) for pack in engine.packs(step.sequences))
-        return sum(engine.group.all_gather(lambda: own)) / self._normalizer
+        return {LOSS: sum(engine.group.all_gather(lambda: own)) / self._normalizer}
+
+    def row_loss(self, sequences: Sequence[TokenSequence], logprobs: Sequence[float]) -> float:
+        chosen, rejected = (np.array(logprobs) - self.reference.of(sequences)) * [*map(self._reward_scale, sequences)]
+        return float(np.logaddexp(0, rejected - chosen))
 
     def _pack_loss(self, pack: Pack, logprobs: Tensor) -> Tensor:
         places = {member: at for at, member in enumerate(pack.members) if member < 2 * len(self._pairs)}

@@ -17,6 +17,7 @@ from retort.engine.step import Term
 from retort.errors import InputError
 from retort.example import Example
 from retort.model.base import BaseModel
+from train.objectives import CrossEntropy
 
 FEWEST_COUNTERFACTUALS = 0.05  # of the training rows
 
@@ -27,6 +28,10 @@ class Fair:
     groups: list[str] | None = None  # of the training rows, if Steps are to mix them
     terms: list[Term] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def cross_entropy(self) -> CrossEntropy:
+        return CrossEntropy(terms=self.terms, are_labels=bool(self.data.train.labels))
 
     @staticmethod
     def of(config: Config, base: BaseModel, data: Prepared) -> "Fair":

@@ -8,15 +8,11 @@ from retort.config.schema import Config
 from retort.errors import InputError
 from retort.inference.models import LocalModel
 from retort.io.console import say
-from retort.io.files import clear_unfinished, is_complete
-from retort.model.provenance import Provenance
+from retort.io.files import is_complete
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
-from retort.runs.tracking import Tracker
-from train.checkpoints import Checkpoints
 from train.fair import Fair
-from train.objectives import CrossEntropy
-from train.stage import save_model, steps_of, tune
+from train.stage import steps_of, tune_inside
 
 
 def labels_alone_model(base: LocalModel, data: Prepared, folder: RunFolder) -> LocalModel:
@@ -35,14 +31,7 @@ def tune_on_labels_alone(
     fair = Fair.of(config, base.base, replace(data, train=_labelled(data.train), validation=_labelled(data.validation)))
     if not is_complete(own.model):
         say("rival", f"Tuning on the {len(fair.data.train):,} true answers alone, for the same {updates:,} updates")
-        own.path.mkdir(exist_ok=True)
-        for place in (own.path, own.checkpoints):
-            clear_unfinished(place)
-        steps = steps_of(config, fair, replay)
-        tune(config, base.base, base.device, fair.data, own, Tracker(), steps, CrossEntropy(terms=fair.terms))
-    save_model(config, base.base, own, fair.data.train.examples)
-    Checkpoints(own.checkpoints).drop_optimizer_states()
-    Provenance.of(base.base, nf4=base.nf4).write(own.model)
+    tune_inside(config, base, fair, steps_of(config, fair, replay), lambda: fair.cross_entropy, own)
 
 
 def _own_folder(folder: RunFolder) -> RunFolder:

@@ -14,10 +14,11 @@ from retort.engine.memory import peak_gib
 from retort.errors import RunError
 from retort.io.console import Advance, progress, say
 from retort.io.files import write_jsonl
-from retort.runs.history import RECENT_STEPS, History
+from retort.runs.history import LOSS, RECENT_STEPS, History, described_validation
 from retort.runs.tracking import Tracker
 from retort.tokenization.encoder import Encoded
 from train.checkpoints import METRICS, Checkpoints
+from train.row_losses import RowLosses
 from train.sampler import Steps
 from train.trainer import StepTrainer
 
@@ -26,9 +27,11 @@ from train.trainer import StepTrainer
 class Validation:
     rows: Sequence[Encoded]
     every: int
+    only_loss: bool = False
 
-    def loss(self, trainer: StepTrainer) -> float:
-        return trainer.objective.validation_loss(self.rows, trainer.engine)
+    def figures(self, trainer: StepTrainer) -> dict[str, float]:
+        figures = trainer.objective.validate(self.rows, trainer.engine)
+        return {LOSS: figures[LOSS]} if self.only_loss else figures
 
 
 class Decision(NamedTuple):
@@ -43,12 +46,13 @@ class Recorder:
         self,
         steps: Steps,
         history: History,
+        row_losses: RowLosses,
         checkpoints: Checkpoints,
         tracker: Tracker,
         config: TrainConfig,
         fp16: bool,
     ) -> None:
-        self.steps, self.history, self.checkpoints = steps, history, checkpoints
+        self.steps, self.history, self.row_losses, self.checkpoints = steps, history, row_losses, checkpoints
         self.tracker, self.config, self.fp16 = tracker, config, fp16
         self._advance: Advance = lambda *_: None
         self._saved_at = 0.0
@@ -73,7 +77,7 @@ class Recorder:
         improved = "validation_loss" in figures and history.best is history.rows[-1]
         if "validation_loss" in figures:
             praise = ", the best so far" if improved and not history.keeps_last else ""
-            say("validate", f"step {step}: loss {figures['validation_loss']:.4f}{praise}")
+            say("validate", f"step {step}: {described_validation(figures)}{praise}")
             if not final and history.out_of_patience(config.patience):
                 say("train", f"Stopping early: {config.patience} validations in a row were no better.")
                 final = True
@@ -85,6 +89,7 @@ class Recorder:
         with self.checkpoints.writing(step) as folder:
             write(folder)
             write_jsonl(folder / METRICS, self.history.rows)
+            self.row_losses.save(folder)
         self.checkpoints.prune(best["step"] if (best := self.history.best) else None)
         self._saved_at = time.monotonic()
 
@@ -100,7 +105,7 @@ class Monitor(TrainerCallback):
 
     def on_train_begin(self, _: Any, state: TrainerState, *__: Any, **___: Any) -> None:
         if self.validation and not state.global_step:
-            self._baseline = {"base_validation_loss": self.validation.loss(self.trainer)}
+            self._baseline = {"base_validation_loss": self.validation.figures(self.trainer)[LOSS]}
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._step_began = time.perf_counter()
@@ -110,8 +115,11 @@ class Monitor(TrainerCallback):
             return
         trainer, group, step = self.trainer, self.trainer.engine.group, state.global_step
         figures = self._figures(logs) | (self._baseline if step == 1 else {})
+        row_losses = trainer.row_losses()
+        if self.recorder:
+            self.recorder.row_losses.append(row_losses)
         if self.validation and (step == state.max_steps or step % self.validation.every == 0):
-            figures["validation_loss"] = self.validation.loss(trainer)
+            figures |= self.validation.figures(trainer)
         signalled = group.was_signalled()
         decision = group.broadcast(lambda: self.recorder.decide(step, figures, signalled))
         if decision.save:

@@ -1,17 +1,20 @@
 """What training minimises. The trainer, the checkpoints and the gates know an objective only by this contract."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from retort.engine.engine import Engine
 from retort.engine.head import Loss
 from retort.engine.packing import Pack
 from retort.engine.step import Step, Term, loss_with, summed_cross_entropy
-from retort.tokenization.encoder import Encoded
+from retort.runs.history import ERROR, LOSS
+from retort.tokenization.encoder import Encoded, TokenSequence
 
 TermMaker = Callable[[], AbstractContextManager[Term]]
 
@@ -44,8 +47,11 @@ class Objective(Protocol):
     def figures(self) -> dict[str, float]:
         """Returns any further figures for metrics.jsonl, once the Step's last Pack is done."""
 
-    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
-        """Returns the loss that chooses the checkpoint, over all ranks. Lower is better."""
+    def validate(self, rows: Sequence[Encoded], engine: Engine) -> dict[str, float]:
+        """Returns `validation_loss` and any further figures, over all ranks. They choose the checkpoint."""
+
+    def row_loss(self, sequences: Sequence[TokenSequence], logprobs: Sequence[float]) -> float:
+        """Returns one row's unweighted loss, from its sequences' log-probabilities. NaN means that it has none."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class CrossEntropy:
     makers: Sequence[TermMaker] = ()
     terms: Sequence[Term] = ()
     new_tokens: int = 0
+    are_labels: bool = False  # a label is right or wrong as a whole, however many tokens it has
 
     @contextmanager
     def loaded(self) -> Iterator["CrossEntropy"]:
@@ -81,7 +88,20 @@ class CrossEntropy:
     def figures(self) -> dict[str, float]:
         return {name: value for term in self.terms for name, value in term.figures().items()}
 
-    def validation_loss(self, rows: Sequence[Encoded], engine: Engine) -> float:
+    def validate(self, rows: Sequence[Encoded], engine: Engine) -> dict[str, float]:
         sequences = [sequence for row in rows for sequence in row.sequences]
-        own = -sum(float(logprobs.sum()) for _, logprobs in engine.logprobs(sequences))
-        return sum(engine.group.all_gather(lambda: own)) / sum(row.supervised_tokens for row in rows)
+        own = [float(logprobs.sum()) for _, logprobs in engine.logprobs(sequences)]
+        totals = np.concatenate(engine.group.all_gather(lambda: own))
+        figures = {LOSS: -float(totals.sum()) / sum(row.supervised_tokens for row in rows)}
+        return figures | ({ERROR: 1 - float(np.exp(totals).mean())} if self.are_labels else {})
+
+    def row_loss(self, sequences: Sequence[TokenSequence], logprobs: Sequence[float]) -> float:
+        return -sum(logprobs) / (1 if self.are_labels else sum(sequence.supervised_tokens for sequence in sequences))
+
+
+def losses_by_row(
+    objective: Objective, rows: Iterable[Sequence[TokenSequence]], logprobs: Mapping[int, float]
+) -> list[float]:
+    """`logprobs` are by each sequence's place among those of all the rows."""
+    places = count()
+    return [objective.row_loss(sequences, [logprobs[next(places)] for _ in sequences]) for sequences in rows]

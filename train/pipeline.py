@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from data_prep import seen
-from data_prep.job import resolve_job
+from data_prep.job import locate_job, resolve_job
 from data_prep.prepared import Prepared
 from data_prep.preview import show_examples
 from data_prep.stage import prepare
@@ -21,6 +21,7 @@ from eval.cascade.calibrate import Calibrator
 from eval.cascade.rows import CalibrationRows
 from eval.defaults import default_gates, sanity_check
 from eval.gates import BASE, NamedGate, named_gates
+from eval.labels_only import held_to_labels
 from eval.plan import Candidate, Planner
 from eval.results import Results
 from eval.rows import REPLAY, TEST, Rows, lost_prompts
@@ -31,17 +32,19 @@ from retort.distributed import process_group
 from retort.errors import Exit, InputError
 from retort.example import Example
 from retort.inference.cascade import STUDENT, Cascade
+from retort.inference.labels import grammar_of
 from retort.inference.models import LocalModel, Model
 from retort.inference.resolve import as_started
 from retort.inference.teacher import TEACHER
 from retort.io.console import console, say
-from retort.io.files import is_complete, read_jsonl
+from retort.io.files import is_complete, read_jsonl, write_jsonl, write_text
 from retort.model.device import Device, cuda_failure, explaining_exhaustion, why_no_gpu
 from retort.model.provenance import Provenance
 from retort.runs.finished import Finished, inputs_of
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
 from retort.runs.tracking import Tracker, tracking
+from train import row_losses
 from train.checkpoints import Checkpoints
 from train.dpo import Dpo
 from train.export import stage as export
@@ -51,14 +54,17 @@ from train.lineage import keep_parent, lineage_of, with_own_copy
 from train.memory.forecast import Forecast, planned_device, show_plan
 from train.memory.workload import Workload
 from train.methods import count_parameters
-from train.objectives import CrossEntropy, Objective
+from train.objectives import Objective
 from train.parallel import refuse_idle_sharding
 from train.predictor import ROWS_READ
 from train.reference import NO_REFERENCE, ReferenceLogProbs, stored_reference
 from train.replay import planned_replay, stored_replay
+from train.row_losses import RowLosses
 from train.sampler import Steps
+from train.shares import Shares
 from train.stage import save_model, steps_of, tune, validation_of
 from train.summary import RunResult
+from train.suspects import find_suspects
 
 LARGEST_ON_CPU = 1_000_000_000
 
@@ -74,6 +80,8 @@ class TrainingInputs:
     evaluation: Evaluation
     trained_on: Callable[[], Iterable[Example]]
     calibrator: Calibrator | None
+    model: LocalModel  # as it will be gated
+    shares: Shares | None  # for a learning curve
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ class Job:
         if distillation and (config.teacher.kl_weight or config.teacher.on_policy):
             key = "teacher.on_policy" if config.teacher.on_policy else "teacher.kl_weight"
             losses.refuse_unfit_teacher(distillation.teacher, base.encoder, key)
-        folder = RunFolder.locate(config, base, distillation.identity if distillation else None)
+        config, folder = locate_job(command, config, base, distillation.identity if distillation else None)
         base = with_own_copy(base, config.method, folder)
         digest, data = None if config.dry_run else inputs_of(command), prepare(config, base, folder)
         untuned = as_started(base, config.method, device)
@@ -122,7 +130,7 @@ class Job:
         if config.dry_run:
             base, longest = self.model.base, planned.fair.data.train.longest
             workload = Workload.of(
-                config, base, planned_device(config), planned.steps, longest, self._objective(planned)
+                config, base, planned_device(config), planned.steps, longest, self._objective(planned.fair)
             )
             Forecast.of(config, base, workload).show()
             show_examples(planned.data.train, self.model.encoder)
@@ -179,30 +187,39 @@ class Job:
     def finish(self, inputs: TrainingInputs, tracker: Tracker) -> RunResult:
         config, folder, data, (trained, total) = self.config, self.folder, inputs.data, self.parameters
         tracker.summarize({"model/trainable_parameters": trained, "model/parameters": total})
+        objective = cache(partial(self._to_train, inputs.fair, inputs.steps, folder))
         if is_untrained := not is_complete(folder.model):
-            base, device = self.model.base, self.model.device
-            objective = self._objective(inputs, self._reference(inputs))
-            tune(config, base, device, inputs.fair.data, folder, tracker, inputs.steps, objective)
+            tune(
+                config, self.model.base, self.model.device, inputs.fair.data, folder, tracker, inputs.steps, objective()
+            )
         save_model(config, self.model.base, folder, inputs.trained_on())
         if is_untrained:
             Checkpoints(folder.checkpoints).drop_optimizer_states()
         tracker.log_steps(History.read(folder.metrics).rows)
         Provenance.of(self.model.base, nf4=self.model.nf4).write(folder.model)
+        if not folder.suspects.exists():
+            self._list_suspects(inputs.fair.data, objective)
         if config.teacher.compare_labels_alone:
             tune_on_labels_alone(config, self.base, self.data, inputs.replay, folder)
-        cascade = inputs.calibrator.cascade(self.model, folder)[0] if inputs.calibrator else None
+        model = inputs.model
+        folder.grammar.unlink(missing_ok=True)
+        if model.labels:
+            write_text(folder.grammar, grammar_of(model.labels))
+        cascade = inputs.calibrator.cascade(model, folder)[0] if inputs.calibrator else None
         if not cascade:
             folder.forget_cascade()
         export.drop_damaged(folder, config.export.formats)
         lost_verdict = is_complete(folder.eval) and not folder.is_sound(folder.eval)
-        results = self._gate(inputs.evaluation, cascade or self.model)
+        results = self._gate(inputs.evaluation, cascade or model)
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
-        result = RunResult(config, self.model, folder, results, data.train.examples, comparison)
+        shares, updates = inputs.shares, len(inputs.steps)
+        curve = shares.curve(self.base, model, folder, updates, self._to_train) if shares else None
+        result = RunResult(config, model, folder, results, data, updates, comparison, curve)
         result.write()  # an export that breaks still leaves the report
         if result.verdict != "pass":
             # A verdict that was damaged may have been by other gates, so its exports are set aside, not deleted.
             export.withdraw(folder, keep=tuple(export.PLACES) if lost_verdict else ())
-        elif exports := export.Exporter(config, self.model, data, inputs.evaluation, folder, cascade).run():
+        elif exports := export.Exporter(config, model, data, inputs.evaluation, folder, cascade).run():
             result = replace(result, exports=exports)
             result.write()
         _track_result(tracker, result, data)
@@ -223,14 +240,17 @@ class Job:
         def trained_on() -> Iterable[Example]:
             return chain(fair.data.train.examples, replay.train.examples if replay else ())
 
+        is_unanswered = awaits_answers and bool(self.distillation)
+        model = self.model if is_unanswered else held_to_labels(self.model, config, lambda: data.train.examples)
         candidate = Candidate(
-            self.model,
+            model,
             test,
             trained_on,
             ancestry=lambda: seen.inherited(self.base.base),
             replay=Rows(REPLAY, list(replay.test.examples)) if replay else None,
             test_is_unseen=True,
             awaits_answers=awaits_answers,
+            examples=lambda: data.train.examples,
         )
         stored = Results.stored(self.folder.eval)
         is_sanity_check = bool(not self.gates and stored and stored.sanity_check_only)
@@ -245,24 +265,36 @@ class Job:
             rows = CalibrationRows.of(config, prepared.calibration, data.train.examples[:ROWS_READ], others)
             calibrator = Calibrator(config, rows, teacher, row_quality(config, named, test.examples))
             calibrator.check(awaits_answers and not all(row.has_answer for row in test.examples))
-        return TrainingInputs(data, replay, fair, steps_of(config, fair, replay), evaluation, trained_on, calibrator)
+        steps = steps_of(config, fair, replay)
+        wants_curve = config.eval.learning_curve and not is_unanswered
+        shares = Shares.of(config, data, replay, named, self.planner, model) if wants_curve else None
+        return TrainingInputs(data, replay, fair, steps, evaluation, trained_on, calibrator, model, shares)
 
-    def _reference(self, inputs: TrainingInputs) -> ReferenceLogProbs:
+    def _list_suspects(self, data: Prepared, objective: Callable[[], Objective]) -> None:
+        checkpoints = Checkpoints(self.folder.checkpoints)
+        last = checkpoints.path(checkpoints.newest_sound())
+        if (last / row_losses.FILE).is_file():  # the first release kept none
+            visits, model = RowLosses.read(last).visits, replace(self.model, name="the model, to check its suspects")
+            found = find_suspects(self.config, model, data.train, visits, objective(), self.data.train)
+            write_jsonl(self.folder.suspects, found)
+
+    def _to_train(self, fair: Fair, steps: Steps, folder: RunFolder) -> Objective:
+        """Returns the objective with the reference that DPO needs, which is computed unless it is stored."""
         if self.config.objective != "dpo":
-            return NO_REFERENCE
-        data, steps = inputs.fair.data, inputs.steps
-        validation = validation_of(data.validation.encoded, steps, self.config.train)
-        return stored_reference(self.config, self.base, data, steps, validation.rows if validation else (), self.folder)
+            return self._objective(fair)
+        validation = validation_of(fair.data.validation.encoded, steps, self.config.train)
+        rows = validation.rows if validation else ()
+        return self._objective(fair, stored_reference(self.config, self.base, fair.data, steps, rows, folder))
 
-    def _objective(self, inputs: TrainingInputs, reference: ReferenceLogProbs = NO_REFERENCE) -> Objective:
-        wanted, data = self.config.teacher, inputs.fair.data
+    def _objective(self, fair: Fair, reference: ReferenceLogProbs = NO_REFERENCE) -> Objective:
+        wanted, data = self.config.teacher, fair.data
         if self.config.objective == "dpo":
             return Dpo(self.config.dpo, reference)
         if not self.distillation or not (wanted.kl_weight or wanted.on_policy):
-            return CrossEntropy(terms=inputs.fair.terms)
+            return fair.cross_entropy
         load = losses.teacher_loader(self.distillation.teacher, data.train.examples, self.config)
         if not wanted.has_own_objective:
-            return CrossEntropy([partial(losses.kl_term, load, wanted)], inputs.fair.terms)
+            return replace(fair.cross_entropy, makers=[partial(losses.kl_term, load, wanted)])
         rows, vocabulary = {row.id: row for row in data.validation.examples}, len(self.model.encoder.tokenizer)
         return OnPolicy(load, wanted, self.data.report["max_length"], vocabulary, rows)
 

@@ -10,6 +10,7 @@ from data_prep.readers.as_is import example_of
 from data_prep.readers.records import BadRow, SetAside
 from eval.cascade.record import Calibration
 from eval.cascade.stored import calibration_of, stored_cascade
+from eval.labels_only import held_to_labels
 from eval.predict import token_limit
 from retort.config.compose import compose_for_run
 from retort.config.schema import Config, ModelSource
@@ -47,6 +48,7 @@ class Predictor:
         run = StoredRun.named(name)
         device = device_for(name, config)
         model: Model = resolve_model("run", ModelSource(model=name), config, device, base_name=config.model.name)
+        model = held_to_labels(model, config, lambda: run.examples("train"))
         trained, file = list(islice(run.examples("train"), ROWS_READ)), config.data.system_file
         system = read_users_text("data.system_file", file).strip() if file else usual_system_prompt(trained)
         limit = config.eval.max_new_tokens or token_limit(

@@ -20,6 +20,9 @@ from retort.io.files import digest
 from retort.tokenization.encoder import Encoded
 
 SAMPLED_STEPS = 4
+EPOCHS = 2
+# Labels go on improving for longer than free text does, but a large set needs no more passes.
+LABEL_EPOCHS, LABEL_EXAMPLES = 5, 50_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Steps(Sequence[Step]):
         self.examples, self.batch_size, self.seed, self.mix = examples, config.batch_size, seed, mix
         most = math.ceil(len(examples) / (1 - mix.ratio)) + 1
         self.per_epoch = bisect_left(range(most), len(examples), key=self._task_before)
-        self._count = config.max_steps or math.ceil(config.epochs * self.per_epoch)
+        self._count = config.max_steps or math.ceil((config.epochs or EPOCHS) * self.per_epoch)
         self._order = lru_cache(maxsize=1)(self._task_order)
         if mix.replay and all(len(step.examples) == len(step.indices) for step in self):
             raise InputError(f"replay.ratio={mix.ratio:g} puts no general row into so short a run. Raise it.")
@@ -92,6 +95,10 @@ class Steps(Sequence[Step]):
     def _replayed(self, at: int) -> Encoded:
         round_, place = divmod(at, len(self.mix.replay))
         return self.mix.replay[_replay_order(len(self.mix.replay), self.seed, round_)[place]]
+
+
+def epochs_for_labels(rows: int) -> int:
+    return max(EPOCHS, min(LABEL_EPOCHS, round(LABEL_EXAMPLES / rows)))
 
 
 def _weighed(replay: list[Encoded], task: list[Encoded]) -> list[Encoded]:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -16,11 +16,13 @@ from data_prep.weights import row_weights
 from retort.config.schema import Config, TrainConfig
 from retort.errors import RunError, Stopped
 from retort.example import Example
+from retort.inference.models import LocalModel
 from retort.io.console import say
-from retort.io.files import digest, discard, is_complete, read_jsonl, write_jsonl
+from retort.io.files import clear_unfinished, digest, discard, is_complete, read_jsonl, write_jsonl
 from retort.model.base import BaseModel
 from retort.model.device import Device
 from retort.model.loading import greedy_decoding
+from retort.model.provenance import Provenance
 from retort.runs.checksums import WEIGHT_FILES
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
@@ -31,7 +33,8 @@ from train.fair import Fair
 from train.memory.workload import Workload
 from train.monitor import Recorder, Validation
 from train.objectives import Objective
-from train.sampler import Mix, Steps
+from train.row_losses import RowLosses
+from train.sampler import Mix, Steps, epochs_for_labels
 from train.tokens import added_tokens_in
 from train.tuning import Tuning
 
@@ -46,7 +49,9 @@ def steps_of(config: Config, fair: Fair, replay: Prepared | None) -> Steps:
         groups=fair.groups, balance=config.fairness.balance, weights=row_weights(fair.data.train.examples, config)
     )
     mix = replace(mix, replay=replay.train.encoded, ratio=config.replay.ratio) if replay else mix
-    return Steps(fair.data.train.encoded, config.train, config.seed, mix, fair.data.train.examples)
+    rows, train = fair.data.train, config.train
+    train = replace(train, epochs=train.epochs or epochs_for_labels(len(rows))) if rows.labels else train
+    return Steps(rows.encoded, train, config.seed, mix, rows.examples)
 
 
 def tune(
@@ -84,7 +89,8 @@ def tune(
                 added_tokens=() if done else added_tokens_in(chain(data.train.encoded, steps.mix.replay), base),
                 found_pack_tokens=history.rows[-1].get("pack_tokens") if done else None,
             )
-            if tuning.run(Recorder(steps, history, checkpoints, tracker, config.train, device.precision == "fp16")):
+            losses, fp16 = RowLosses.read(checkpoints.path(done)), device.precision == "fp16"
+            if tuning.run(Recorder(steps, history, losses, checkpoints, tracker, config.train, fp16)):
                 raise Stopped(f"Stopped, with step {len(history.rows)} saved. Run the same command to go on.")
 
     _settle_kept_step(history, checkpoints)
@@ -112,6 +118,20 @@ def save_model(config: Config, base: BaseModel, folder: RunFolder, trained_on: I
         seen.write(np.union1d(seen.hashes_of_rows(trained_on), seen.inherited(base)), destination)
 
     folder.store(folder.model, write)
+
+
+def tune_inside(
+    config: Config, base: LocalModel, fair: Fair, steps: Steps, objective: Callable[[], Objective], own: RunFolder
+) -> None:
+    """Trains a further model in a folder inside the run's, unless it is there. It resumes as the run does."""
+    if not is_complete(own.model):
+        own.path.mkdir(parents=True, exist_ok=True)
+        for place in (own.path, own.checkpoints):
+            clear_unfinished(place)
+        tune(config, base.base, base.device, fair.data, own, Tracker(), steps, objective())
+    save_model(config, base.base, own, fair.data.train.examples)
+    Checkpoints(own.checkpoints).drop_optimizer_states()
+    Provenance.of(base.base, nf4=base.nf4).write(own.model)
 
 
 def _repair_history(folder: RunFolder, checkpoints: Checkpoints) -> None:
@@ -145,7 +165,7 @@ def validation_of(examples: Sequence[Encoded], steps: Steps, config: TrainConfig
     # A file may be sorted by label, so the first rows are no sample.
     rows = sorted(examples, key=lambda row: digest(row.sequences[0].ids.tolist()))[: config.validation_rows]
     spaced = max(len(steps) / VALIDATIONS_PER_RUN, TRAINED_PER_VALIDATED_ROW * len(rows) / config.batch_size)
-    return Validation(rows, config.validate_every or min(steps.per_epoch, math.ceil(spaced)))
+    return Validation(rows, config.validate_every or min(steps.per_epoch, math.ceil(spaced)), config.best_by == "loss")
 
 
 def _refuse_non_finite(folder: Path) -> None:

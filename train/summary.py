@@ -1,30 +1,40 @@
 """How a run ends: the same figures in the terminal, the report, the model card and W&B."""
 
 import shlex
+import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import yaml
 from rich.syntax import Syntax
 
+from data_prep.prepared import Prepared
 from distill.comparison import Comparison
 from eval.cascade.stored import cascade_lines
+from eval.learning_curve import LearningCurve
+from eval.mistakes import Mistakes
 from eval.report import terminal
+from eval.report.findings import Findings
 from eval.report.page import write_report
 from eval.report.terminal import markdown
 from eval.results import Results, Verdict, overall
 from retort.config.schema import Config
-from retort.example import Example
+from retort.inference.labels import grammar_of
 from retort.inference.models import LocalModel
 from retort.io.console import console, say
 from retort.io.files import write_text
+from retort.privacy.outgoing import shareable
+from retort.privacy.scrub import Scrubber
 from retort.runs.folder import RunFolder
-from retort.runs.history import History
+from retort.runs.history import History, described_validation
 from train.export.stage import PLACES, Export
 from train.lineage import lineage_of
 from train.loading_code import asking_code, loading_code
+from train.next_steps import Advisor
+from train.suspects import stored_suspects
+from train.trend import Trend
 
 
 @dataclass(frozen=True)
@@ -33,8 +43,10 @@ class RunResult:
     model: LocalModel
     folder: RunFolder
     results: Results
-    trained_on: Sequence[Example]
+    data: Prepared
+    updates: int  # that were planned
     comparison: Comparison | None = None
+    curve: LearningCurve | None = None
     exports: Sequence[Export] = ()
 
     @property
@@ -50,9 +62,11 @@ class RunResult:
 
     def write(self) -> None:
         config = self.config
-        facts = {"Base": config.model.name, "Method": self._method, "Training": self._training}
+        facts = {"Base": config.model.name, "Method": self._method, "Settings": self._settings}
+        facts |= {"Seed": str(config.seed), "Training": self._training}
         facts |= {"Went on from": ", then ".join(lineage)} if (lineage := lineage_of(self.model.base)) else {}
-        write_report(self.folder, config, config.name, self.results, facts, self.exports, self.verdict, self._compared)
+        more = self.exports, self.verdict, self._compared
+        write_report(self.folder, config, config.name, self.results, facts, self._findings, *more)
         write_text(self.folder.model / "README.md", self._card(adapter=config.method.name != "full", code=self._code))
         if (merged := self.folder.merged).is_dir():
             code = loading_code(config, self.model.base, self.model.device, merged, merged=True)
@@ -60,6 +74,7 @@ class RunResult:
 
     def show(self) -> None:
         terminal.show_gates(self.results)
+        terminal.show_findings(self._findings, self.folder)
         for export in self.exports:
             say("export", f"{export.format}, {export.precision}: {export.summary}")
             if export.results:
@@ -73,6 +88,7 @@ class RunResult:
             )
         elif self.verdict != "pass" and self.config.export.formats:
             say("", "Nothing was exported.")
+        terminal.show_steps(self._findings.steps)
         for name, fact in self._compared.items():
             say("student", f"{name[0].lower()}{name[1:]}: {fact}")
         say("trained", self._training)
@@ -80,6 +96,8 @@ class RunResult:
         say("report", str(self.folder.report))
         for export in self.exports if self.verdict == "pass" else ():
             say("export", str(self.folder.export / PLACES[export.format]))
+        if self.model.labels:
+            say("grammar", f"{self.folder.grammar} holds a server's answers to the labels, as the gates' were")
         say("try it", f"retort chat {shlex.quote(str(self.folder.path))}")
         say("card", f"{self.folder.model / 'README.md'} has code that asks it as it was trained")
         console.print("\nTo load the model as it was gated:\n")
@@ -97,6 +115,23 @@ class RunResult:
         found |= {f"distill/{name}": value for name, value in vars(self.comparison).items()} if self.comparison else {}
         best = self._history.best
         return found | ({"validation/best_step": best["step"]} if best else {})
+
+    @cached_property
+    def _findings(self) -> Findings:
+        config, folder, trend = self.config, self.folder, Trend.of(self._history, self.updates)
+        mistakes = Mistakes.stored(folder, config, self.data.train.labels)
+        findings = Findings((), mistakes, stored_suspects(folder), str(trend or ""), self.curve)
+        steps = Advisor(config, folder, self.results, self.data, findings, trend).steps()
+        evidence = shareable([step.evidence for step in steps], Scrubber(config.data.privacy, config.device))
+        return replace(
+            findings, steps=[replace(step, evidence=text) for step, text in zip(steps, evidence, strict=True)]
+        )
+
+    @property
+    def _settings(self) -> str:
+        method, train, epochs = self.config.method, self.config.train, self._history.rows[-1]["epoch"]
+        rank = f", rank {method.rank}" * (method.name != "full")
+        return f"rate {train.peak_rate:g}, batch {train.batch_size}, {epochs:.3g} epoch{'s' * (epochs != 1)}{rank}"
 
     @property
     def _method(self) -> str:
@@ -116,12 +151,12 @@ class RunResult:
 
     @cached_property
     def _asking_code(self) -> str:
-        return asking_code(self.trained_on)
+        return asking_code(self.data.train.examples)
 
     @property
     def _training(self) -> str:
         history, best = self._history, self._history.best
-        kept = f"; kept step {best['step']:,}, with validation loss {best['validation_loss']:.4f}" if best else ""
+        kept = f"; kept step {best['step']:,}, with validation {described_validation(best)}" if best else ""
         return f"{len(history.rows):,} steps at {history.tokens_per_second():,.0f} tokens/s{kept}"
 
     def _card(self, adapter: bool, code: str) -> str:
@@ -153,5 +188,8 @@ class RunResult:
         for export in self.exports:
             sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
             sections += [terminal.markdown_table(export.results)] if export.results else []
+        if self.model.labels:
+            note = "The gates held its answers to the labels. To do the same, give a server this grammar:"
+            sections += ["## Labels", note, textwrap.indent(grammar_of(self.model.labels).strip(), "    ")]
         sections += ["## Using it as it was gated", f"```python\n{code}\n\n{self._asking_code}\n```"]
         return "\n\n".join(sections) + "\n"

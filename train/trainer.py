@@ -1,5 +1,6 @@
 """The one trainer. One dataloader item is one Step; the optimizer, schedule and loss scaling stay TRL's."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,11 +17,12 @@ from trl import SFTConfig, SFTTrainer
 
 from retort.config.schema import TrainConfig
 from retort.engine.engine import Engine
+from retort.engine.packing import Pack
 from retort.engine.step import Step
 from train import parallel
 from train.checkpoints import OPTIMIZER, SCHEDULER, STATE
 from train.memory.autotune import MemoryAutotuner
-from train.objectives import Objective
+from train.objectives import Objective, losses_by_row
 from train.tokens import UntrainedTokens
 
 SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant_with_warmup"}
@@ -50,6 +52,7 @@ class StepTrainer(SFTTrainer):
         self.engine, self.autotuner, self.steps, self.objective = engine, autotuner, steps, objective
         self.untrained = untrained
         self.last_step: dict[str, float] = {}
+        self._taken: tuple[Step, Sequence[tuple[Pack, Tensor]]] = Step([], [], 0), ()
         trained = [parameter for parameter in engine.model.parameters() if parameter.requires_grad]
         with _requiring_gradients(trained, False):  # or SFTTrainer would cast QLoRA's adapters to bf16
             super().__init__(
@@ -89,6 +92,7 @@ class StepTrainer(SFTTrainer):
         passes = engine.forward_backward(
             step.sequences, objective.loss(), lambda total: self.accelerator.backward(total / weight)
         )
+        self._taken = step, passes
         self.last_step = {
             "examples": examples,
             "tokens": step.tokens,
@@ -99,6 +103,15 @@ class StepTrainer(SFTTrainer):
             **objective.figures(),
         }
         return objective.logged_loss(passes, engine) / weight
+
+    def row_losses(self) -> list[tuple[int, float]]:
+        """Returns the last Step's training rows by index, each with its loss. Every rank calls this."""
+        (step, passes), own = self._taken, dict[int, float]()
+        for pack, logprobs in passes:
+            own |= {member: float(part.sum()) for member, part in pack.by_member(logprobs.cpu().numpy())}
+        totals = ChainMap(*self.engine.group.all_gather(lambda: own))
+        rows = (example.sequences for example in step.examples[: len(step.indices)])
+        return list(zip(step.indices, losses_by_row(self.objective, rows, totals), strict=True))
 
     def snapshot(self) -> Callable[[Path], None]:
         """Every rank calls this, and rank 0 calls its result, which writes a checkpoint into a folder."""

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from eval.metrics.definition import Outcome, Score, Unfit, metric
-from eval.metrics.json_values import NOT_JSON, parsed, same_json, validator, violations
+from eval.metrics.json_values import same_json, validator, violations
 from eval.metrics.reference import words
 from retort.config.schema import Config, Gate
 from retort.errors import InputError, suggest
 from retort.io.files import read_users_text
+from retort.text import NOT_JSON, parsed
 
 LOOP_WORDS = 4
 LOOP_SHORTEST = 20  # words

@@ -1,20 +1,9 @@
 """Comparing JSON values, and checking them against a schema."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from eval.metrics.definition import Unfit
-
-NOT_JSON = object()
-
-
-def parsed(text: str) -> Any:
-    """As a strict client would read it: no code fence, no NaN."""
-    try:
-        return json.loads(text, parse_constant=int)
-    except (ValueError, RecursionError):
-        return NOT_JSON
 
 
 def same_json(first: Any, second: Any) -> bool:

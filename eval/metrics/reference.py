@@ -11,18 +11,12 @@ import regex
 
 from eval.metrics.definition import Outcome, Score, Unfit, metric
 from eval.metrics.json_values import same_json
+from retort.text import UNSPACED, spaced
 from retort.tokenization.final_answer import final_answer as extract
 from retort.tokenization.final_answer import normalized
 from retort.tokenization.replies import with_calls
 
 BARE_WORDS = 4
-# Scripts that put no space between words count each character as one.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]\p{M}*"
-_STANDS_ALONE = regex.compile(rf"{_UNSPACED}|(?![\x00-\x7f])\p{{P}}")
-
-
-def spaced(text: str) -> str:
-    return str(_STANDS_ALONE.sub(r" \g<0> ", unicodedata.normalize("NFC", text)))
 
 
 def words(text: str) -> list[str]:
@@ -89,7 +83,7 @@ def _is_formula(text: str) -> bool:
 def bleu_texts(outcome: Outcome) -> tuple[str, list[str]]:
     """sacreBLEU's tokenizer would take a sentence of Chinese for one word. Other texts reach it as they are."""
     answer, references = texts(outcome)
-    if not regex.search(_UNSPACED, "".join(references)):
+    if not regex.search(UNSPACED, "".join(references)):
         return answer, references
     return spaced(answer), list(map(spaced, references))
 

@@ -13,10 +13,10 @@ import yaml
 
 from data_prep.readers.records import BadRow, as_text, cell, column_key, parse_json
 from eval.metrics.definition import Outcome, Score, Unfit, listed, metric
-from eval.metrics.reference import spaced
 from retort.config.schema import Config, Gate
 from retort.errors import InputError, suggest
 from retort.io.files import read_users_text
+from retort.text import spaced
 from retort.tokenization.replies import with_calls
 
 REGEX = "re:"

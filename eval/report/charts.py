@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from eval.learning_curve import LearningCurve
 from eval.results import Figure
 from retort.runs.history import History
 
@@ -87,6 +88,26 @@ class ShareChart:
 
     def place(self, x: float, y: float) -> tuple[float, float]:
         return round(self.width * x, 1), round(HEIGHT * (1 - self.y.share(y)), 1)
+
+
+@dataclass(frozen=True)
+class CurveChart:
+    """A learning curve, with the training rows on a log scale."""
+
+    x: Axis
+    y: Axis
+
+    @staticmethod
+    def of(curve: LearningCurve) -> "CurveChart":
+        return CurveChart(
+            Axis.around([], *map(math.log, curve.points)), Axis.around([*curve.points.values()], curve.target)
+        )
+
+    def across(self, rows: int) -> float:
+        return round(WIDTH * self.x.share(math.log(rows)), 1)
+
+    def height(self, value: float) -> float:
+        return round(HEIGHT * (1 - self.y.share(value)), 1)
 
 
 def _training_curve(run: History) -> list[tuple[float, float]]:

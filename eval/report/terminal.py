@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
@@ -9,11 +10,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from eval.report.findings import Findings, NextStep, weak_slices
 from eval.results import Cost, GateResult, Results
 from retort.io.console import console, printable, say
+from retort.runs.stored import StoredRun
 
 STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _PLAIN_LABEL = re.compile(r"(?!(?:.*\d){5})[\w /()+-]{1,40}")
+CONFUSIONS_SHOWN = 3
 HEADINGS = ("gate", "needs", "value", "95% interval", "rows", "verdict")
 
 
@@ -28,7 +32,7 @@ def plain_text(table: Table) -> str:
 
 def _gates_table(results: Results) -> Table:
     table = Table(*HEADINGS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name, result in results.gates.items():
+    for name, result in results.worst_first.items():
         *cells, verdict = gate_cells(name, result)
         table.add_row(*(Text(printable(cell), overflow="fold") for cell in cells), Text(verdict, STYLES[verdict]))
     return table
@@ -36,15 +40,34 @@ def _gates_table(results: Results) -> Table:
 
 def show_gates(results: Results) -> None:
     console.print(_gates_table(results))
-    for name, result in results.gates.items():
+    for name, result in results.worst_first.items():
         for remark in result.remarks():
             say("gate", f"{name}: {remark}")
+    if weak := weak_slices(results):
+        say("weak", weak, "yellow")
     if "forgetting" in results.shown:
         say("replay", forgetting(results.shown["forgetting"]))
     if "length" in results.shown:
         say("length", length_change(results.shown["length"]))
     if (cost := results.cost.get("model")) and cost.p50 is not None:
         say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
+
+
+def show_findings(findings: Findings, run: StoredRun) -> None:
+    if (mistakes := findings.mistakes) and mistakes.no_label:
+        say("labels", mistakes.outside_labels)
+    if mistakes and (repeated := [str(each) for each in mistakes.confusions[:CONFUSIONS_SHOWN] if each.count > 1]):
+        say("confused", "; ".join(repeated))
+    if findings.suspects:
+        say("suspects", f"Training rows that may be wrong: {len(findings.suspects):,}, in {run.suspects}")
+    for text in filter(None, [findings.trend, findings.curve.summary if findings.curve else ""]):
+        say("curve", text)
+
+
+def show_steps(steps: Sequence[NextStep]) -> None:
+    for number, step in enumerate(steps, 1):
+        say("next" * (number == 1), f"{number}. {step.action}. {step.evidence}")
+        say("", f"   {step.command}", "bold")
 
 
 def forgetting(result: GateResult) -> str:

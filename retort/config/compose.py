@@ -58,11 +58,12 @@ def compose(arguments: Sequence[str], settings: Settings = None, *, training_job
 def compose_for_run(name: str, arguments: Sequence[str], settings: Settings = None) -> Config:
     """Returns the config for asking a run's model.
 
-    The run lends only how its rows are read, its token limit, and to a cascade its teacher.
+    The run lends only how its rows are read, how it decodes, and to a cascade its teacher.
     """
     run, pairs, settings = StoredRun.named(name), [_split(each) for each in arguments], _plain(settings or {})
     lent, is_cascade = run.recipe_for_gates(), run.is_cascade(name)
-    recipe = {"data": lent["data"], "eval": {"max_new_tokens": lent["eval"].get("max_new_tokens")}}
+    decoding = {key: value for key, value in lent["eval"].items() if key in ("max_new_tokens", "labels_only")}
+    recipe = {"data": lent["data"], "eval": decoding}
     if is_cascade:
         recipe |= {"teacher": lent["teacher"] | {"budget": None}, "cache_dir": lent["cache_dir"]}
         # Such a gate is not run here, but it tells the teacher's briefing that answers are not labels.
@@ -260,12 +261,16 @@ def _known_part(location: Sequence[str | int]) -> tuple[list[str], list[str]]:
     return keys, [field.name for field in dataclasses.fields(schema)] if dataclasses.is_dataclass(schema) else []
 
 
-def _refuse_incomplete_job(config: Config) -> None:
+def refuse_unset_job(config: Config) -> None:
     needed = {"model.name": (config.model.name, "a hub id or a folder"), "data.path": (config.data.path, "a data file")}
     if unset := [(key, what) for key, (value, what) in needed.items() if not value]:
         raise InputError(
             "\n".join(f"{key} is not set. Set it to {what}, or start from recipe=quickstart." for key, what in unset)
         )
+
+
+def _refuse_incomplete_job(config: Config) -> None:
+    refuse_unset_job(config)
     if (config.fairness.name == "group" or config.fairness.balance) and not config.data.group:
         raise InputError(
             "data.group is not set. fairness=group and fairness.balance need the column that names groups."

@@ -31,6 +31,10 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _shares(value: Any) -> Any:
+    return [0.25, 0.5] * value if isinstance(value, bool) else _listed(value)
+
+
 def _cell_texts(value: Any) -> list[str]:
     if any(isinstance(item, float) for item in _listed(value)):
         raise ValueError("put decimal numbers in quotes, since 2.10 and 2.1 would read alike")
@@ -65,7 +69,7 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-ROLES = ("base", "teacher", "commonest", "shuffled", "student", "labels_alone")  # that `vs` can name
+ROLES = ("base", "teacher", "commonest", "shuffled", "student", "labels_alone", "prompted")  # that `vs` can name
 LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 CellTexts = Annotated[tuple[str, ...], BeforeValidator(_cell_texts)]
@@ -73,6 +77,7 @@ CellLabels = Annotated[tuple[str, ...], BeforeValidator(_label_texts)]
 ShareOrFile = Annotated[float | str, Field(union_mode="left_to_right")]
 TemplateArguments = Annotated[dict[str, Any], AfterValidator(_template_variables)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Shares = Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], BeforeValidator(_shares)]
 
 
 @section
@@ -188,6 +193,9 @@ class DataConfig:
     """`{column: [values]}`: keep only these rows."""
     exclude: dict[str, CellTexts] = field(default_factory=dict)
     """`{column: [values]}`: set these rows aside."""
+    drop: Names = ()
+    """An earlier run's [`data/suspects.jsonl`](improving.md#rows-that-may-be-wrong), or a list of them. Their rows are
+    left out of training."""
     deduplicate: bool = True
     """Remove identical rows, keeping the proportions among a prompt's answers."""
     near_duplicates: Literal["drop", "keep"] | None = None
@@ -217,11 +225,11 @@ class DataConfig:
 @section
 class TrainConfig:
     learning_rate: PositiveFloat | None = None
-    """AdamW's peak rate. Default: 2e-4, or 2e-5 for `full`; a tenth of that for DPO."""
+    """AdamW's peak rate. Default: [by the model's width](training.md#defaults)."""
     batch_size: PositiveInt = 16
     """Examples per update. There is no accumulation to set."""
-    epochs: PositiveFloat = 2
-    """Passes over the training rows."""
+    epochs: PositiveFloat | None = None
+    """Passes over the training rows. Default: [2, or more for labels](training.md#defaults)."""
     max_steps: PositiveInt | None = None
     """Take exactly this many updates, in place of `train.epochs`."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -239,6 +247,9 @@ class TrainConfig:
     """Updates between validations. Default: up to 10 times a run, and each epoch."""
     validation_rows: PositiveInt = 1000
     """The most rows that a validation reads."""
+    best_by: Literal["auto", "loss"] = "auto"
+    """What chooses the checkpoint. `auto` is the validation loss or, for labels, the [chance of a wrong
+    one](training.md#defaults)."""
     patience: NonNegativeInt = 3
     """Stop after this many validations with no new best; 0 never stops."""
     save_every: PositiveInt = 200
@@ -357,8 +368,9 @@ class Gate:
     """The most that the mean score may be."""
     vs: str | None = None
     """Another model, which it must beat on the same rows. `base` is the untuned model at the same precision and
-    quantization, `teacher` the teacher, `student` a cascade's student, `commonest` the commonest answer of the gate's
-    rows, and `shuffled` the model's own answer to another row."""
+    quantization, `prompted` the base [with a fair prompt](improving.md#is-tuning-needed), `teacher` the teacher,
+    `student` a cascade's student, `commonest` the commonest answer of the gate's rows, and `shuffled` the model's own
+    answer to another row."""
     margin: NonNegativeFloat | None = None
     """With `vs`: it may be worse by this much."""
     by: Names = ()
@@ -430,6 +442,14 @@ class EvalConfig(ModelSource):
     """The limit on a judge's reply."""
     max_new_tokens: PositiveInt | None = None
     """The limit on an answer. Default: [from the references](gates.md#verdicts)."""
+    labels_only: bool = False
+    """[Hold the answers to the training rows' labels](improving.md#answers-that-are-no-label), and write them as a
+    grammar."""
+    examples: Annotated[int, Field(ge=0, le=100)] = 8
+    """The most training rows that `retort baseline` and `vs: prompted` show as examples."""
+    learning_curve: Shares = ()
+    """Also train on these shares of the rows, to see [whether more would help](improving.md#would-more-data-help).
+    `true` is `[0.25, 0.5]`."""
     trust_run: bool = False
     """Let the run that `python -m eval` opens [name code and keys](gates.md#python--m-eval)."""
 

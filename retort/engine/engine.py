@@ -68,9 +68,7 @@ class Engine(ABC):
         """Yields this rank's sequences by index, with the log-probabilities of their supervised tokens in eval mode."""
         with self.mode(training=False):
             for pack in self.packs(sequences):
-                logprobs = self.pack_logprobs(pack).cpu().numpy()
-                ends = np.cumsum([sequence.supervised_tokens for sequence in pack.sequences])
-                yield from zip(pack.members, np.split(logprobs, ends[:-1]), strict=bool(pack.members))
+                yield from pack.by_member(self.pack_logprobs(pack).cpu().numpy())
 
     def sample(self, requests: Sequence[Request]) -> Iterator[Request]:
         """Writes each request's tokens and their log-probabilities, in eval mode, and yields it when it ends."""

@@ -78,6 +78,11 @@ class Pack:
             ),
         )
 
+    def by_member(self, values: NDArray[np.float32]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Splits a value for each supervised token among the members."""
+        ends = np.cumsum([sequence.supervised_tokens for sequence in self.sequences])
+        return zip(self.members, np.split(values, ends[:-1]), strict=bool(self.members))
+
     @staticmethod
     def idle() -> "Pack":
         """One token of no weight, for a rank that has to keep step with the others."""

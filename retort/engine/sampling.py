@@ -1,7 +1,7 @@
 """Choosing the next token. A sample depends on its own seed alone, not on the answers being written beside it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,8 +30,9 @@ class Request:
     limit: int
     sampling: Sampling = GREEDY
     ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature and top-p
+    logprobs: list[float] = field(default_factory=list)  # the model's own, before temperature, top-p and `allowed`
     started: float = 0
+    allowed: Mapping[tuple[int, ...], Sequence[int]] | None = None  # the tokens that may follow each start of an answer
 
     @property
     def tokens(self) -> Ids:
@@ -40,6 +41,7 @@ class Request:
 
 def extend(requests: Sequence[Request], logits: Tensor) -> None:
     """Adds a token to each request, from its row of the logits. It waits for the device once."""
+    own, logits = logits, _allowed_only(requests, logits)
     tokens = logits.argmax(-1)
     if any(request.sampling.temperature for request in requests):
         settings = [
@@ -53,12 +55,23 @@ def extend(requests: Sequence[Request], logits: Tensor) -> None:
         running = probabilities.cumsum_(-1)
         drawn = torch.searchsorted(running, (running[:, -1] * point)[:, None], right=True)[:, 0]
         tokens = drawn.clamp(max=logits.shape[1] - 1).where(temperature > 0, tokens)
-    logprobs = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    logprobs = own.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
     for request, token, logprob in zip(
         requests, *torch.stack([tokens.double(), logprobs.double()]).tolist(), strict=True
     ):
         request.ids.append(int(token))
         request.logprobs.append(logprob)
+
+
+def _allowed_only(requests: Sequence[Request], logits: Tensor) -> Tensor:
+    if not any(request.allowed for request in requests):
+        return logits
+    is_barred = np.zeros(logits.shape, bool)
+    for row, request in zip(is_barred, requests, strict=True):
+        if request.allowed:
+            row[:] = True
+            row[request.allowed[tuple(request.ids)]] = False
+    return logits.masked_fill(torch.from_numpy(is_barred).to(logits.device, non_blocking=True), -torch.inf)
 
 
 def _keep_nucleus(probabilities: Tensor, top_p: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What a teacher is told of the task beside each prompt: the labels, and the labelled rows most like that prompt."""
+"""What a model is told of the task beside each prompt: the labels, and some labelled rows as examples."""
 
 import re
 import unicodedata
@@ -27,6 +27,7 @@ class Briefing:
     chooses_label: bool = False
     rows: Sequence[Example] = ()  # labelled training rows
     rows_shown: int = 0
+    is_fixed: bool = False  # every prompt is shown all the rows, in their order
     _found: dict[str, list[int]] = field(default_factory=dict, repr=False, compare=False)
 
     @property
@@ -38,26 +39,35 @@ class Briefing:
         if not self.changes_prompts and not self.chooses_label:
             return []
         rows = digest([row.messages for row in self.rows])
-        return [list(self.labels), self.shows_labels, self.chooses_label, self.rows_shown, rows]
+        return [
+            list(self.labels),
+            self.shows_labels,
+            self.chooses_label,
+            self.rows_shown,
+            rows,
+            *[True] * self.is_fixed,
+        ]
 
     @property
     def instruction(self) -> str:
         return "\n".join(["Answer with one of these labels, and nothing else:", *self.labels]) * self.shows_labels
 
     def turns_before(self, example: Example) -> list[Message]:
-        """Returns the most similar rows as earlier turns, the closest last. A row never shows its own answer."""
-        if not self.rows_shown:
-            return []
-        if example.request not in self._found:
-            vectorizer, vectors = self._index
-            similarity = (vectors @ vectorizer.transform([example.request]).T).toarray()[:, 0]
-            ranked = (int(at) for at in np.argsort(-similarity, kind="stable") if similarity[at] < 1 - 1e-9)
-            self._found[example.request] = [at for at, _ in zip(ranked, range(self.rows_shown), strict=False)]
+        """Returns the fixed rows as earlier turns, or else the most similar ones, closest last and never its own."""
+        rows = self.rows if self.is_fixed else reversed(self._nearest(example.request))
         return [
             {"role": role, "content": content}
-            for row in (self.rows[at] for at in reversed(self._found[example.request]))
+            for row in rows
             for role, content in (("user", row.request), ("assistant", row.answer["content"]))
         ]
+
+    def _nearest(self, request: str) -> list[Example]:
+        if self.rows_shown and request not in self._found:
+            vectorizer, vectors = self._index
+            similarity = (vectors @ vectorizer.transform([request]).T).toarray()[:, 0]
+            ranked = (int(at) for at in np.argsort(-similarity, kind="stable") if similarity[at] < 1 - 1e-9)
+            self._found[request] = [at for at, _ in zip(ranked, range(self.rows_shown), strict=False)]
+        return [self.rows[at] for at in self._found.get(request, ())]
 
     def with_label(self, answer: Prediction) -> Prediction:
         """Spells a label as the data does, where the teacher wrote it in another case or with other punctuation."""

@@ -14,6 +14,7 @@ from retort.engine.engine import Engine
 from retort.engine.packing import Ids
 from retort.engine.sampling import GREEDY, Request, Sampling
 from retort.example import Example
+from retort.inference.labels import LabelTokens
 from retort.io.files import digest
 from retort.tokenization.encoder import Encoder, TokenSequence
 from retort.tokenization.replies import Prediction, ReplyReader
@@ -40,8 +41,10 @@ class TokenGenerator(Generator, Protocol):
 
 
 class LocalGenerator:
-    def __init__(self, engine: Engine, encoder: Encoder) -> None:
+    def __init__(self, engine: Engine, encoder: Encoder, labels: Sequence[str] = ()) -> None:
+        """With `labels`, every answer is one of them."""
         self.engine, self.encoder = engine, encoder
+        self._allowed = LabelTokens(encoder, labels).following
         self.stops = set(engine.causal_lm.generation_config.eos_token_id)
         self.context = getattr(engine.causal_lm.config.get_text_config(), "max_position_embeddings", None)
         self._reader = ReplyReader(encoder)
@@ -53,7 +56,8 @@ class LocalGenerator:
         for index, example in enumerate(examples):
             prompt = np.array(self.encoder.prompt_ids(example), dtype=np.int32)
             if (limit := self._limit(prompt, max_new_tokens)) > 0:
-                requests.append(Request(index, prompt, limit, (samplings or {}).get(example.id, GREEDY)))
+                sampling = (samplings or {}).get(example.id, GREEDY)
+                requests.append(Request(index, prompt, limit, sampling, allowed=self._allowed))
             else:
                 yield Prediction.failed(example.id, "the prompt is longer than the model reads")
         for request in self.engine.sample(requests):

@@ -56,13 +56,14 @@ class LocalModel:
     tuned: Path | None = None  # an adapter for the base, or weights to take its place
     nf4: bool = False
     run: StoredRun | None = None
+    labels: Sequence[str] = ()  # that its answers are held to
 
     @property
     def encoder(self) -> Encoder:
         return self.base.encoder
 
     def identity(self) -> Any:
-        return [*self.weights_identity(), self.device.precision]
+        return [*self.weights_identity(), self.device.precision, *self.labels]
 
     def weights_identity(self) -> list[Any]:
         weights = sorted(self.tuned.glob("*.safetensors")) + sorted(self.tuned.glob("*.bin")) if self.tuned else []
@@ -95,7 +96,7 @@ class LocalModel:
             else load_weights(base, device, nf4=self.nf4)
         )
         generator = LocalGenerator(
-            inference_engine(model, device, config.train, probes, prompts, new_tokens), self.encoder
+            inference_engine(model, device, config.train, probes, prompts, new_tokens), self.encoder, self.labels
         )
         del model
         try:
@@ -121,9 +122,10 @@ class GgufModel:
     checkout: str | None
     encoder: Encoder | None = None  # known where Retort made the file
     run: StoredRun | None = None
+    labels: Sequence[str] = ()  # that its answers are held to
 
     def identity(self) -> Any:
-        return file_digest(self.path)
+        return [file_digest(self.path), *self.labels] if self.labels else file_digest(self.path)
 
     def check(self) -> None:
         from retort.inference.llama_cpp import find_program
@@ -138,7 +140,8 @@ class GgufModel:
         # The longest in bytes may not be the longest in tokens.
         tokens = 2 * len(encoder.approximate(longest)) if encoder else _size(longest) // 2
         context = tokens + TEMPLATE_ALLOWANCE + new_tokens
-        with serving(self.path, self.checkout, context, encoder.end_of_turn_id if encoder else None) as server:
+        end_of_turn = encoder.end_of_turn_id if encoder else None
+        with serving(self.path, self.checkout, context, end_of_turn, labels=self.labels) as server:
             yield server
 
 

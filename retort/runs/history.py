@@ -5,9 +5,10 @@ Since nothing else remembers these, a resumed run decides as an unbroken one doe
 
 import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TextIO
@@ -15,8 +16,13 @@ from typing import Any, TextIO
 from retort.io.files import read_jsonl, sync, write_jsonl
 
 RECENT_STEPS = 10
+LOSS, ERROR = "validation_loss", "validation_error"  # the second is the mean chance of a wrong label
 # Under loss scaling, gradients overflow until the scale has come down, and those updates are skipped.
 OVERFLOWS_IN_A_ROW = 30
+
+
+def described_validation(row: Mapping[str, Any]) -> str:
+    return f"loss {row[LOSS]:.4f}" + (f", error {row[ERROR]:.2%}" if ERROR in row else "")
 
 
 class History:
@@ -54,6 +60,11 @@ class History:
         return [row for row in self.rows if row.get("validation_loss") is not None]
 
     @property
+    def criterion(self) -> str:
+        """The figure that chooses the checkpoint. Lower is better."""
+        return ERROR if (rows := self.validated) and all(ERROR in row for row in rows) else LOSS
+
+    @property
     def keeps_last(self) -> bool:
         """A fairness term gives up some cross-entropy, so the lowest would be where it had worked least."""
         return bool(self.rows) and "fairness" in self.rows[0]
@@ -63,7 +74,7 @@ class History:
         candidates = [row for row in self.validated if not row.get("checkpoint_lost")]
         if self.keeps_last:
             return next(reversed(candidates), None)
-        return min(candidates, key=lambda row: row["validation_loss"], default=None)
+        return min(candidates, key=itemgetter(self.criterion), default=None)
 
     @property
     def kept_step(self) -> int:

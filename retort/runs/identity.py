@@ -32,6 +32,8 @@ def identity_of(config: Config, base: BaseModel) -> dict[str, Any]:
         identity["data.system_file"] = file_digest(existing_file("data.system_file", config.data.system_file))
     if file := config.train.signal_words_file:
         identity["train.signal_words"] = file_digest(existing_file("train.signal_words", file))
+    identity["data.drop"] = [file_digest(existing_file("data.drop", file)) for file in config.data.drop]
+    identity["train.best_by"] = config.train.best_by == "auto" and "auto"
     identity["objective"] = config.objective in ("dpo", "text") and config.objective
     identity |= {f"dpo.{key}": value for key, value in config.dpo.changed.items()}
     identity["model.adapter"] = base.adapter and [

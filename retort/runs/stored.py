@@ -17,8 +17,8 @@ FORMAT_VERSION = 1
 CONFIG, SYSTEM_PROMPT = "config.yaml", "system.txt"
 # Where a run keeps models, from the run's folder.
 MODEL_PLACES = ("model", "export/merged", "export/model.gguf", "checkpoints/step-*")
-OF_DATA_FILES = ("path", "train_only", "validation", "test", "encoding")
-OF_GATES = ("gates", "models", "judges", "judge_controls", "judge_tokens", "max_new_tokens")
+OF_DATA_FILES = ("path", "train_only", "validation", "test", "encoding", "drop")
+OF_GATES = ("gates", "models", "judges", "judge_controls", "judge_tokens", "max_new_tokens", "labels_only", "examples")
 RENAMED_METRICS = {"recall": "memorization"}
 ESCAPED = "# A backslash before ${ keeps it as text.\n"
 _INTERPOLATION = re.compile(r"(\\*)\$\{")
@@ -120,6 +120,19 @@ class StoredRun:
     @property
     def labels_alone(self) -> Path:
         return self.path / "labels-alone"
+
+    @property
+    def suspects(self) -> Path:
+        """It has no checksum, since users delete the lines of the rows that they want to keep."""
+        return self.data / "suspects.jsonl"
+
+    @property
+    def grammar(self) -> Path:
+        return self.path / "labels.gbnf"
+
+    @property
+    def curve(self) -> Path:
+        return self.path / "learning-curve"
 
     @property
     def report(self) -> Path:

@@ -20,6 +20,7 @@ NOT_CURVES = ("step", "examples", "pack_tokens", "base_validation_loss", "checkp
 # The part before the slash is a dashboard section. Any other figure, such as an objective's own, goes under train/.
 CURVES = {
     "validation_loss": "validation/loss",
+    "validation_error": "validation/error",
     "tokens_per_second": "speed/tokens_per_second",
     "seconds": "speed/step_seconds",
     "tokens": "tokens/per_step",

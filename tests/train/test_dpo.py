@@ -68,7 +68,12 @@ def take_step(engine, start, encoder, config, examples, pairs=None):
         weight = objective.normalizer(step)
         passes = engine.forward_backward(step.sequences, objective.loss(), lambda total: (total / weight).backward())
         loss, figures = objective.logged_loss(passes, engine).item() / weight, objective.figures()
-        return loss, figures, tiny.take_gradients(engine.model), objective.validation_loss(examples[:count], engine)
+        return (
+            loss,
+            figures,
+            tiny.take_gradients(engine.model),
+            objective.validate(examples[:count], engine)["validation_loss"],
+        )
 
 
 def trl_step(policy, start, base, **settings):

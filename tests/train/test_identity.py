@@ -44,13 +44,14 @@ OTHER_VALUES = {
         **{"system_file": "other.txt", "ignore": "a", "literal": True, "reasoning": "remove", "encoding": "cp1252"},
         **{"max_length": 9, "group": "b", "stratify": "a", "keep_together": "a", "only": "{a:b}", "exclude": "{a:b}"},
         **{"deduplicate": False, "near_duplicates": ("drop", "keep"), "skip_unreadable": True},
-        **{"train_only": "other.txt", "rejected": "a", "weight": "a"},
+        **{"train_only": "other.txt", "rejected": "a", "weight": "a", "drop": "other.txt"},
         "privacy": ("{enabled:false}", "{level:strict}", "{allow:a}", "{region:GB}", "{system_contacts:keep}"),
     },
     "train": {
         **{"learning_rate": 1, "batch_size": 2, "epochs": 1, "max_steps": 1, "schedule": "linear", "warmup": 0},
         **{"weight_decay": 1, "max_grad_norm": 0, "validate_every": 1, "validation_rows": 1, "patience": 0},
         "signal_words": ("a", "other.txt"),
+        "best_by": "loss",
         **dict.fromkeys(["save_every", "save_minutes", "shard", "memory_gib", "pack_tokens", "fast_path", "compile"]),
     },
     "fairness": {"name": "paired", "weight": (0, 7), "within_label": True, "balance": True, "augment": False}

@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -21,7 +23,7 @@ from retort.io.console import complain, console, printable, say
 from retort.io.files import digest, explaining_full_disk, file_digest, is_complete, read_json
 from retort.model.provenance import Provenance
 from retort.runs.folder import RunFolder
-from retort.runs.history import History
+from retort.runs.history import ERROR, LOSS, History
 from train.pipeline import Job
 
 LONGEST_NAME = 100
@@ -51,10 +53,10 @@ class Trial:
     def is_trained(self) -> bool:
         return bool(self.folder and is_complete(self.folder.model))
 
-    @property
-    def loss(self) -> float:
-        best = History.read(self.folder.metrics).best if self.folder and self.is_trained else None
-        return float(best["validation_loss"]) if best else math.inf
+    @cached_property
+    def best(self) -> dict[str, Any]:
+        """The kept step's row of metrics.jsonl, which is empty if there is none."""
+        return (History.read(self.folder.metrics).best if self.folder and self.is_trained else None) or {}
 
     @property
     def result(self) -> str:
@@ -85,9 +87,8 @@ def sweep(configs: Mapping[str, Config]) -> Exit:
     if task is not None and (waiting := sum(not trial.has_ended for trial in trials)):
         say("sweep", f"{waiting} other runs have not ended. The last task to end compares them all.")
     elif not first.dry_run:
-        ranked = sorted(trials, key=lambda trial: trial.loss)
         _show(
-            ranked,
+            trials,
             Path(first.out or "runs").expanduser()
             / f"sweep-{digest(sorted(str(t.folder and t.folder.path) for t in trials))[:8]}.html",
         )
@@ -129,7 +130,9 @@ def _folder_name(label: str) -> str:
     return f"{name}-{digest(label)[:4]}"
 
 
-def _show(ranked: list[Trial], page: Path) -> None:
+def _show(trials: list[Trial], page: Path) -> None:
+    key = ERROR if all(ERROR in trial.best for trial in trials if trial.best) else LOSS
+    ranked, measure = sorted(trials, key=lambda trial: trial.best.get(key, math.inf)), key.replace("_", " ")
     judged = [trial for trial in ranked if trial.folder and trial.exit_code in (Exit.DONE, Exit.NOT_PASSED)]
     if len(judged) > 1:
         paths = [str(trial.folder.path) for trial in judged if trial.folder]
@@ -137,18 +140,18 @@ def _show(ranked: list[Trial], page: Path) -> None:
         console.print(*tables(comparison))
         say("page", str(comparison.save(page)))
     table = Table(box=box.SIMPLE_HEAD)
-    for heading in ("rank", "settings", "validation loss", "verdict", "folder"):
+    for heading in ("rank", "settings", measure, "verdict", "folder"):
         table.add_column(heading, overflow="fold")
     for rank, trial in enumerate(ranked, 1):
-        place, loss = (str(rank), f"{trial.loss:.4f}") if math.isfinite(trial.loss) else ("", "")
+        place, loss = (str(rank), f"{trial.best[key]:.4f}") if trial.best else ("", "")
         folder = str(trial.folder.path) if trial.folder and trial.folder.path.exists() else ""
         table.add_row(place, printable(trial.label), loss, trial.result, printable(folder))
     console.print(table)
     if len({_yardstick(trial.folder) for trial in ranked if trial.folder and trial.is_trained}) > 1:
         note = "These runs differ in their validation rows, tokens or objectives, so their losses don't compare."
         say("sweep", note, "yellow")
-    elif (best := ranked[0]).folder and math.isfinite(best.loss):
-        say("winner", f"{best.label}, by its validation loss. Its verdict is {best.result}: {best.folder.path}", "bold")
+    elif (best := ranked[0]).folder and best.best:
+        say("winner", f"{best.label}, by its {measure}. Its verdict is {best.result}: {best.folder.path}", "bold")
 
 
 def _yardstick(folder: RunFolder) -> str:

@@ -110,7 +110,7 @@ class Exporter:
         cascade: Cascade | None = None,
     ) -> None:
         """With a cascade, an export is gated in its student's place."""
-        self.cascade = cascade
+        self.cascade, self.labels, trained = cascade, trained.labels, replace(trained, labels=())
         self.config, self.trained, self.data, self.evaluation, self.folder = config, trained, data, evaluation, folder
         self.original = Original(trained, data.test.examples, config)
         self.precision = trained.device.precision if config.export.precision == "auto" else config.export.precision
@@ -168,6 +168,7 @@ class Exporter:
                 f"The {name} export is not the trained model: its log-probabilities differ by "
                 f"{comparison.mean_difference:.2g} on average. Nothing was exported."
             )
+        model = replace(model, labels=self.labels)
         gated = replace(self.cascade, student=model) if self.cascade else model
         results = self.evaluation.run(gated, findings, name) if comparison.largest_difference > LOSSLESS else None
         write_json(record, asdict(comparison) | {"of": made})
@@ -203,6 +204,8 @@ class Exporter:
         system, longest = usual_system_prompt(self.data.train.examples), max(self.data.train.lengths)
         if text := modelfile(self.trained.encoder, PLACES["gguf"], self.original.prompts, system, longest):
             write_text(self.folder.export / "Modelfile", text)
+            if self.labels:
+                say("export", "Ollama takes no grammar, so its answers are not held to the labels.", "yellow")
             if not fits_a_modelfile(system):
                 note = "A Modelfile's SYSTEM line can't quote this system prompt, so send it with each request."
                 say("export", note, "yellow")
