@@ -118,6 +118,8 @@ class StepTrainer(SFTTrainer):
         group, model, optimizer = self.engine.group, self.model, self.optimizer.state_dict()
         self.engine.release_gathered()
         if isinstance(model, PeftModel):
+            if isinstance(targets := model.active_peft_config.target_modules, set):  # which is saved in any order
+                model.active_peft_config.target_modules = sorted(targets)
             named = model.named_parameters(remove_duplicate=False)  # PEFT saves tied tables under both names
             weights = {name: parameter for name, parameter in named if parameter.requires_grad}
         else:

@@ -159,7 +159,7 @@ def test_a_stored_run_keeps_its_name_its_verdict_and_its_export(first_release, c
         assert main([f"recipe={recipe}"]) == 0
         assert "only a sanity check" in capsys.readouterr().out
     assert ([path.stat().st_mtime_ns for path in kept], list(Path("runs").iterdir())) == (before, [first_release])
-    assert main([f"recipe={recipe}", "data.system=null"]) == 2
+    assert main([f"recipe={recipe}", "data.system=null", f"out={first_release}"]) == 2
     assert main([f"recipe={recipe}", "eval.gates.low={metric:loss,max:1,interval:false}"]) == 3
     assert not (first_release / "export").exists()
 
