@@ -49,8 +49,8 @@ def locate_job(
     first: dict[str, Any] = FIRST_DEFAULTS | {"learning_rate": default_rate(config, RATE_WIDTH)}
     left_open = {key: value for key, value in first.items() if getattr(command.train, key) in (None, "auto")}
     as_begun = replace(config, train=replace(config.train, **left_open))
-    with suppress(InputError):
-        if (folder := RunFolder.locate(as_begun, base, teacher)).manifest_file.exists() and left_open:
+    with suppress(InputError):  # as where there is no such run
+        if left_open and "defaults_version" not in (folder := RunFolder.locate(as_begun, base, teacher)).manifest():
             kept = ", ".join(f"train.{key}={value}" for key, value in left_open.items())
             say("run", f"{folder.path} keeps the defaults that it began with: {kept}")
             return as_begun, folder

@@ -1,7 +1,7 @@
 """Telling labels, which are right or wrong, from answers that can be worded in many ways."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from statistics import median
 
@@ -83,8 +83,17 @@ def look_alikes(counts: Mapping[str, int]) -> list[tuple[str, str]]:
     by_key: dict[str, set[str]] = defaultdict(set)
     for label in counts:
         text = label.casefold().rstrip(".")
-        letters = (at for word in _LONG_WORD.finditer(text) for at in range(*word.span()))
-        for variant in [text, *(text[:at] + text[at + 1 :] for at in letters)]:
+        for variant in [text, *_with_a_slip(text)]:
             by_key[regex.sub(r"[\s_]+|(?<=\p{L})-(?=\p{L})", "", variant)].add(label)
     ranked = (sorted(labels, key=lambda label: (counts[label], label)) for labels in by_key.values())
     return sorted({pair for labels in ranked for pair in combinations(labels, 2)})
+
+
+def _with_a_slip(text: str) -> Iterator[str]:
+    """Yields patterns that two texts share if a letter is changed, added or swapped with the next."""
+    for word in _LONG_WORD.finditer(text):
+        for at in range(word.start(), word.end() + 1):
+            yield f"{text[:at]}\0{text[at:]}"
+            if at < word.end():
+                yield f"{text[:at]}\0{text[at + 1 :]}"
+                yield f"{text[:at]}\1{''.join(sorted(text[at : at + 2]))}{text[at + 2 :]}"

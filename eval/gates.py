@@ -79,6 +79,12 @@ class NamedGate:
         return self.metric.uses_reference or self.gate.metric not in METRICS
 
     @property
+    def measures_quality(self) -> bool:
+        """Says whether it scores how well the task is done, and not an answer's form, cost, safety or evenness."""
+        is_right = self.reads_reference or self.judging or self.metric.needs == "pair"
+        return bool(is_right) and self.gate.max_gap is None
+
+    @property
     def punishes_cut_off(self) -> bool:
         return self.higher_is_better and math.isfinite(self.metric.bounds[0])
 

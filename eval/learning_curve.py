@@ -11,6 +11,7 @@ from eval.results import Figure, number
 
 RESAMPLES = 1000
 CAUTION = 0.8  # the share of resamples in which the estimate is enough
+SMALL_GAIN = 0.25  # of the error with the fewest rows
 STEEPEST = 0.5  # error seldom falls faster than the square root of the rows for long
 FURTHEST = 10  # times the rows; a curve says nothing beyond that
 
@@ -21,6 +22,7 @@ class LearningCurve:
     points: dict[int, Figure]  # by the number of training rows, rising
     target: float | None  # the gate's min
     is_rising: bool  # from the fewest rows to the most, beyond chance
+    is_flat: bool  # no more than a small gain fits the rows
     rows_needed: int | None
 
     @staticmethod
@@ -30,12 +32,13 @@ class LearningCurve:
         """`errors` has a row for each point: how far each validation row's score is from the `best` possible."""
         draws = np.random.default_rng(0).integers(errors.shape[1], size=(RESAMPLES, errors.shape[1]))
         means = np.array([row[draws].mean(1) for row in errors])
-        is_rising = bool(np.quantile(means[0] - means[-1], 0.05) > 0)
+        least, most = np.quantile(means[0] - means[-1], [0.05, 0.95])
+        is_rising, is_flat = bool(least > 0), bool(least <= 0 and most <= SMALL_GAIN * errors[0].mean())
         is_short = target is not None and 0 < best - target < errors[-1].mean()
         needed = (
             _rows_for(list(points), means, best - target) if target is not None and is_short and is_rising else None
         )
-        return LearningCurve(metric, points, target, is_rising, needed)
+        return LearningCurve(metric, points, target, is_rising, is_flat, needed)
 
     @property
     def summary(self) -> str:
@@ -44,8 +47,10 @@ class LearningCurve:
             f"On validation rows, {self.metric} goes from {number(first.value)} with {fewest:,} training rows "
             f"to {number(last.value)} with {most:,}."
         )
+        if self.is_flat:
+            return f"{change} So more rows have brought little."
         if not self.is_rising:
-            return f"{change} That is no clear gain from more rows."
+            return f"{change} {last.n:,} validation rows are too few to tell whether more training rows help."
         if self.rows_needed:
             return f"{change} If that goes on, {self.target:g} takes about {self.rows_needed:,} training rows."
         if self.target is not None and (last.value or 0) < self.target:

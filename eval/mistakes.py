@@ -8,9 +8,9 @@ from typing import Any
 from eval.results import rows
 from eval.rows import TEST
 from retort.config.schema import Config
+from retort.inference.cascade import FALLBACK
 from retort.io.files import read_jsonl
-from retort.privacy.outgoing import shareable
-from retort.privacy.scrub import Scrubber
+from retort.privacy.outgoing import sharing
 from retort.runs.stored import StoredRun
 
 CONFUSIONS, EXAMPLES, NON_LABELS = 5, 2, 3
@@ -43,9 +43,10 @@ class Mistakes:
         """Returns None where the answers are not labels, or no gate asked for any."""
         predictions = read_jsonl(run.eval / "predictions.jsonl") if labels else ()
         answered = [row for row in predictions if row["data"] == TEST and "prediction" in row]
+        answered = [row for row in answered if row.get("answered_by") != FALLBACK]
         if not answered:
             return None
-        scrubber = Scrubber(config.data.privacy, config.device)
+        share = sharing(config, labels)
         sizes = Counter(row["reference"] for row in answered)
         known = {*labels, *sizes}
         outside = Counter(row["prediction"] for row in answered if row["prediction"] not in known)
@@ -55,10 +56,10 @@ class Mistakes:
                 confused.setdefault((row["reference"], row["prediction"]), []).append(row)
         confusions = []
         for (label, _), alike in sorted(confused.items(), key=lambda item: (-len(item[1]), item[0]))[:CONFUSIONS]:
-            first, *_ = safe = shareable(alike[:EXAMPLES], scrubber)
+            first, *_ = safe = share(alike[:EXAMPLES])
             prompts = [row["prompt"] for row in safe]
             confusions.append(Confusion(first["reference"], first["prediction"], len(alike), sizes[label], prompts))
-        commonest = shareable([answer for answer, _ in outside.most_common(NON_LABELS)], scrubber)
+        commonest = share([answer for answer, _ in outside.most_common(NON_LABELS)])
         return Mistakes(len(answered), outside.total(), [text[:SHOWN_CHARACTERS] for text in commonest], confusions)
 
     @property

@@ -18,6 +18,8 @@ from retort.inference.cached_model import CachedModel
 from retort.inference.models import GgufModel, LocalModel, Model
 from retort.io.files import digest
 from retort.text import parsed
+from retort.tokenization.encoder import HELLO
+from retort.tokenization.rendering import TemplateMismatch
 
 ROWS_READ = 20_000
 MOST_CHARACTERS = 6000  # of the examples together, and at most one for each token of the model's context
@@ -34,7 +36,13 @@ def prompted(model: Model, config: Config, training_rows: Iterable[Example]) -> 
     if isinstance(model, LocalModel | GgufModel) and not shows_working:
         model = replace(model, labels=labels)
     briefing = Briefing(labels, bool(labels), rows=shown, rows_shown=len(shown), is_fixed=True)
-    return CachedModel(PROMPTED, model, config.cache_dir, _format_of(rows), briefing=briefing)
+    asked = CachedModel(PROMPTED, model, config.cache_dir, _format_of(rows), briefing=briefing)
+    try:
+        if model.encoder:
+            model.encoder.check_prompt(HELLO.with_system("Be brief."))
+    except TemplateMismatch:
+        return replace(asked, has_no_system_role=True)
+    return asked
 
 
 def _examples(rows: Sequence[Example], characters: int) -> Iterator[Example]:

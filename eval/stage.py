@@ -1,5 +1,6 @@
 """Judging planned gates: the models answer, then the judges, then each gate gets its verdict."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -7,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from eval.baselines import Baseline
-from eval.gates import UNTUNED, fingerprinted
+from eval.gates import BASE, fingerprinted
 from eval.metrics import Outcome
 from eval.metrics.definition import Need
 from eval.plan import PlannedGate
@@ -20,6 +21,7 @@ from eval.verdicts import GateScores, ModelScores, decide, slices_of, weak_slice
 from retort.config.schema import Config, as_plain
 from retort.errors import InputError
 from retort.example import Example
+from retort.inference.cached_model import CachedModel
 from retort.inference.models import LocalModel, Model
 from retort.inference.teacher import TEACHER
 from retort.io.files import digest, read_users_text
@@ -111,7 +113,8 @@ class Evaluation:
             asks.setdefault(gate.rows if is_ours else gate.others_rows, set()).add(gate.named.metric.needs)
         # A model that Retort didn't tune may reason first, and cutting it off would make it look worse than it is.
         is_tuned = bool(model.run) or (isinstance(model, LocalModel) and bool(model.tuned))
-        limit = self._token_limit(model, gates, familiar=model.name in UNTUNED or (is_ours and is_tuned))
+        asked = model.model if isinstance(model, CachedModel) else model
+        limit = self._token_limit(model, gates, familiar=asked.name == BASE or (is_ours and is_tuned))
         return measure(label, model, asks, limit, self.config)
 
     def _token_limit(self, model: Model, gates: Sequence[PlannedGate], familiar: bool) -> int:
@@ -149,7 +152,11 @@ class Evaluation:
         first, column = (
             min(
                 plain,
-                key=lambda m: (m.gate.named.gate.metric == "stops", _has_rival(m.gate)),
+                key=lambda m: (
+                    m.gate.named.gate.metric == "stops",
+                    not m.gate.named.measures_quality,
+                    _has_rival(m.gate),
+                ),
             ),
             self.config.data.stratify or ANSWER,
         )
@@ -163,7 +170,9 @@ class Evaluation:
         named, own = first.gate.named, slices_of(first.gate.named, replace(first.gate_scores, theirs=None), names)
         parts = slices_of(named, first.gate_scores, names) if _has_rival(first.gate) else own
         figures = {name: part.figure() for name, part in parts.items()}
-        return Breakdown(named.gate.metric, column, figures, weak_slices(own, named.higher_is_better))
+        is_bounded = math.isfinite(named.metric.bounds[1])  # a loss or a length differs with a label's tokens
+        weak = weak_slices(own, named.higher_is_better) if is_bounded else {}
+        return Breakdown(named.gate.metric, column, figures, weak)
 
 
 def _has_rival(gate: PlannedGate) -> bool:

@@ -132,9 +132,8 @@ def _run(config: Config, on_folder: Callable[[Path], None]) -> Exit:
         results = evaluation.run(model, folder.eval)
         folder.checksums.record(folder.eval)
         tracker.summarize(terminal.figures(results))
-        findings = Findings(
-            mistakes=Mistakes.stored(folder, config, label_counts(list(islice(task_rows(), ROWS_READ))))
-        )
+        labels = label_counts(list(islice(task_rows(), ROWS_READ)))
+        findings = Findings(mistakes=Mistakes.stored(folder, config, labels), labels=labels)
         title = config.name if config.name != "run" else model.name
         write_report(folder, config, title, results, {"Model": model.name}, findings)
         exit_code = folder.record_verdict(results.verdict)

@@ -2,18 +2,20 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from data_prep.labels import look_alikes
 from data_prep.prepared import Prepared
 from data_prep.report import described_pairs
-from eval.gates import PROMPTED
+from eval.gates import BASE, PROMPTED
 from eval.report.findings import Findings, NextStep, weak_slices
 from eval.results import GateResult, Results, rows
 from eval.rows import TEST
 from retort.config.schema import Config
+from retort.io.files import read_jsonl
+from retort.io.sources import in_memory
 from retort.runs.stored import CONFIG, StoredRun
 from train.shares import FEWEST_VALIDATION_ROWS
 from train.trend import Trend
@@ -22,7 +24,7 @@ MOST_STEPS = 3
 # Every real file has a few hard rows. These shares are of the training rows, and of the answers.
 SUSPECT_SHARE, NO_LABEL_SHARE, FEWEST_ROWS = 0.03, 0.01, 2
 MISSPELT_SHARE = 1 / 3  # two labels that are both common, and differ by a letter, may well be meant
-MOST_TEST_SHARE = 0.5
+MOST_TEST_SHARE, MOST_VALIDATION_SHARE = 0.5, 0.3
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,11 @@ class Advisor:
     config: Config
     run: StoredRun
     results: Results
+    quality_gates: Collection[str]  # by name
     data: Prepared
     findings: Findings
     trend: Trend | None
+    updates: int
 
     def steps(self) -> list[NextStep]:
         kinds = (self._look_alikes, self._suspects, self._cut_off, self._no_label, self._weak_slices, self._unpassed)
@@ -47,7 +51,9 @@ class Advisor:
         ]
         if pairs:
             evidence = f"These are learned as different labels: {described_pairs(pairs, labels)}."
-            yield NextStep("Spell each label one way in the data file, and train again", evidence, self._new_run())
+            yield NextStep(
+                "Check these labels for a misspelling, and correct it in the data file", evidence, self._new_run()
+            )
 
     def _suspects(self) -> Iterator[NextStep]:
         listed, trained = len(self.findings.suspects), len(self.data.train)
@@ -64,19 +70,23 @@ class Advisor:
         """A label that runs on is wrong at any limit."""
         cost = self.results.cost.get("model")
         names = [name for name, gate in self._not_passed.items() if gate.cut_off]
-        if names and cost and cost.p99 and not self.data.train.labels:
-            limit = self.config.eval.max_new_tokens or cost.p99
+        if names and cost and not self.data.train.labels:
+            limit = max(row.get("tokens") or 0 for row in read_jsonl(self.run.eval / "predictions.jsonl"))
             yield NextStep(
                 "Give the answers more room, and gate again",
                 f"{cost.cut_off:,} of {cost.answers:,} answers were cut off, which counted against {', '.join(names)}.",
-                self._same_run(f"eval.max_new_tokens={max(2 * limit, 256):.0f}"),
+                self._command(f"eval.max_new_tokens={max(2 * limit, 256)}"),
             )
 
     def _no_label(self) -> Iterator[NextStep]:
         found = self.findings.mistakes
-        if found and found.no_label >= max(FEWEST_ROWS, NO_LABEL_SHARE * found.answered):
+        if (
+            found
+            and not self.config.eval.labels_only
+            and found.no_label >= max(FEWEST_ROWS, NO_LABEL_SHARE * found.answered)
+        ):
             yield NextStep(
-                "Hold the answers to the labels", found.outside_labels, self._same_run("eval.labels_only=true")
+                "Hold the answers to the labels", found.outside_labels, self._command("eval.labels_only=true")
             )
 
     def _weak_slices(self) -> Iterator[NextStep]:
@@ -89,57 +99,83 @@ class Advisor:
         short = {
             name: gate for name, gate in self._not_passed.items() if name not in close and not gate.fails_within_limit
         }
-        if rivalled := next((name for name, gate in short.items() if gate.vs == PROMPTED), None):
+        has_baseline = self.data.train.labels and not self.config.teacher.is_set
+        if has_baseline and (rivalled := next((name for name, gate in short.items() if gate.vs == PROMPTED), None)):
             yield NextStep(
                 "See whether prompting alone would do",
                 f"The model is no better than its prompted base: {rivalled} is {short.pop(rivalled).change_text}.",
-                self._command("baseline"),
+                self._command(verb="baseline"),
             )
-        yield from self._better_model(*next(iter(short.items()))) if short else ()
-        yield from self._more_test_rows(*max(close.items(), key=lambda item: item[1].rows_needed or 0)) if close else ()
+        steps: dict[str, NextStep] = {}  # by their commands, since gates often share a remedy
+        for name, gate in short.items():
+            is_quality = name in self.quality_gates and gate.data == TEST
+            for step in self._better_model(name, gate) if is_quality else [self._other_remedy(name, gate)]:
+                steps.setdefault(step.command, step)
+        yield from steps.values()
+        if close:
+            yield self._more_test_rows(*max(close.items(), key=lambda item: item[1].rows_needed or 0))
 
     def _better_model(self, name: str, gate: GateResult) -> Iterator[NextStep]:
-        config, curve, trend = self.config, self.findings.curve, self.trend
-        miss = f"{name} is {gate.value_text}, and needs to be {gate.requirement}."
-        if gate.data != TEST or gate.metric == "rules":
-            evidence = " ".join([miss, *(f"{remark.rstrip('.')}." for remark in gate.remarks(1))])
-            yield NextStep(f"Add training rows that show what {name} asks for", evidence, self._with_more_rows())
-        elif trend and trend.is_improving:
-            longer = (
-                f"train.max_steps={2 * trend.updates}"
-                if config.train.max_steps
-                else f"train.epochs={2 * trend.epochs:.3g}"
-            )
-            yield NextStep("Train for longer", f"{miss} {trend}", self._new_run(longer))
+        config, curve, trend, miss = self.config, self.findings.curve, self.trend, _miss(name, gate)
+        if trend and trend.is_improving:
+            key, length = ("max_steps", self.updates) if config.train.max_steps else ("epochs", round(trend.epochs, 2))
+            yield NextStep("Train for longer", f"{miss} {trend}", self._new_run(f"train.{key}={2 * length}"))
         elif curve and curve.is_rising:
             yield NextStep("Add training rows", f"{miss} {curve.summary}", self._with_more_rows())
+        elif curve and curve.is_flat:
+            larger = self._new_run("model.name=LARGER_MODEL", "model.revision=null", "train.learning_rate=null")
+            yield NextStep("Try a larger model", f"{miss} {curve.summary}", larger)
         elif curve:
-            yield NextStep(
-                "Try a larger model",
-                f"{miss} {curve.summary}",
-                self._new_run("model.name=LARGER_MODEL", "model.revision=null", "train.learning_rate=null"),
-            )
+            more = self._new_run("data.validation=MORE_VALIDATION_ROWS", "eval.learning_curve=true")
+            yield NextStep("Draw the learning curve on more validation rows", f"{miss} {curve.summary}", more)
         else:
             if trend and trend.overfitted:
                 gentler = f"train.learning_rate={config.train.peak_rate / 3:.1g}"
                 yield NextStep("Train more gently", f"{miss} {trend}", self._new_run(gentler))
-            command = self._same_run if len(self.data.validation) >= FEWEST_VALIDATION_ROWS else self._with_validation
-            yield NextStep("Find out whether more rows would help", miss, command("eval.learning_curve=true"))
+            yield self._learning_curve(miss)
 
-    def _more_test_rows(self, name: str, gate: GateResult) -> Iterator[NextStep]:
+    def _learning_curve(self, miss: str) -> NextStep:
+        action, setting, data = "Find out whether more rows would help", "eval.learning_curve=true", self.data
+        if len(data.validation) >= FEWEST_VALIDATION_ROWS:
+            return NextStep(action, miss, self._command(setting))
+        share = math.ceil(100 * 2 * FEWEST_VALIDATION_ROWS / sum(map(len, data.parts.values()))) / 100
+        if share > MOST_VALIDATION_SHARE:
+            return NextStep("Add training rows", f"{miss} It had only {len(data.train):,}.", self._with_more_rows())
+        return NextStep(action, miss, self._new_run(setting, f"data.validation={share:g}"))
+
+    def _other_remedy(self, name: str, gate: GateResult) -> NextStep:
+        config, evidence = (
+            self.config,
+            " ".join([_miss(name, gate), *(f"{each.rstrip('.')}." for each in gate.remarks(1))]),
+        )
+        if gate.vs == BASE and gate.data != TEST and gate.requirement.startswith("within"):
+            more = (
+                f"replay.ratio={min(0.5, 2 * config.replay.ratio):g}"
+                if config.replay.is_on
+                else "replay.own_answers=true"
+            )
+            return NextStep("Replay general rows against forgetting", evidence, self._new_run(more))
+        if gate.metric == "memorization":
+            return NextStep(
+                "Train for less long", evidence, self._new_run(f"train.max_steps={math.ceil(self.updates / 2)}")
+            )
+        if gate.metric == "pii" and config.data.privacy.level != "strict":
+            strict = self._new_run("data.privacy.enabled=true", "data.privacy.level=strict")
+            return NextStep("Scrub the rows more strictly", evidence, strict)
+        return NextStep(f"Add training rows that show what {name} asks for", evidence, self._with_more_rows())
+
+    def _more_test_rows(self, name: str, gate: GateResult) -> NextStep:
         data, needed = self.config.data, gate.rows_needed or 0
         share = math.ceil(100 * data.shares.get("test", 1) * needed / gate.n) / 100
         if gate.data != TEST:
-            action, command = f"Add rows to {gate.data}", self._same_run()
+            action, command = f"Give {name} more rows", self._command(f"eval.gates.{name}.data=MORE_TEST_ROWS")
         elif share <= MOST_TEST_SHARE and share + data.shares.get("validation", 0) + self.config.cascade.share < 1:
             action, command = "Hold out more test rows", self._new_run(f"data.test={share:g}")
         else:
-            action, command = (
-                "Gate it on more test rows",
-                self._command(f"eval.model={_quoted(str(self.run.path))}", "data.test=MORE_TEST_ROWS", module="eval"),
-            )
-        evidence = f"{name} is {gate.value_text}, within its limit, but {rows(gate.n)} can't show that"
-        yield NextStep(action, f"{evidence}. About {needed:,} test rows would.", command)
+            again = ["python", "-m", "eval", f"eval.model={self.run.path}", "data.test=MORE_TEST_ROWS"]
+            action, command = "Gate it on more test rows", shlex.join(again)
+        evidence = f"{name} is {gate.value_text}, within its limit, but {rows(gate.n)} can't show that."
+        return NextStep(action, f"{evidence} About {needed:,} test rows would.", command)
 
     @property
     def _not_passed(self) -> dict[str, GateResult]:
@@ -148,20 +184,28 @@ class Advisor:
     def _with_more_rows(self) -> str:
         return self._new_run(f"data.train_only=[{','.join([*map(_quoted, self.config.data.train_only), 'MORE_ROWS'])}]")
 
-    def _with_validation(self, setting: str) -> str:
-        return self._new_run(setting, "data.validation=0.2")
-
     def _new_run(self, *settings: str) -> str:
-        return self._command(*settings, *["out=null"] * bool(self.config.out))
+        """The settings change the weights, so the run needs a folder of its own."""
+        no_curve = self.config.eval.learning_curve and not any("learning_curve" in each for each in settings)
+        return self._command(
+            *settings, *["eval.learning_curve=false"] * bool(no_curve), *["out=null"] * bool(self.config.out)
+        )
 
-    def _same_run(self, *settings: str) -> str:
-        """Its weights stay, so nothing is trained again."""
-        return self._command(*settings)
+    def _command(self, *settings: str, verb: str = "") -> str:
+        data = self.config.data
+        sources = {"path": data.path[0], "validation": data.validation, "test": data.test}
+        files = [
+            f"data.{key}=YOUR_{key.upper()}_ROWS".replace("PATH_", "")
+            for key, name in sources.items()
+            if name in in_memory
+        ]
+        return shlex.join(
+            ["python", "-m", "train", *[verb] * bool(verb), f"recipe={self.run.path / CONFIG}", *files, *settings]
+        )
 
-    def _command(self, *words: str, module: str = "train") -> str:
-        recipe = [f"recipe={self.run.path / CONFIG}"] * (module == "train")
-        verb = [word for word in words if "=" not in word]
-        return shlex.join(["python", "-m", module, *verb, *recipe, *(word for word in words if "=" in word)])
+
+def _miss(name: str, gate: GateResult) -> str:
+    return f"{name} is {gate.value_text}, and needs to be {gate.requirement}."
 
 
 def _quoted(path: str) -> str:

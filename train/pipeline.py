@@ -204,7 +204,7 @@ class Job:
         model = inputs.model
         folder.grammar.unlink(missing_ok=True)
         if model.labels:
-            write_text(folder.grammar, grammar_of(model.labels))
+            write_text(folder.grammar, grammar_of(model.labels, model.encoder))
         cascade = inputs.calibrator.cascade(model, folder)[0] if inputs.calibrator else None
         if not cascade:
             folder.forget_cascade()
@@ -214,7 +214,8 @@ class Job:
         comparison = Comparison.of(results, data.report, total) if self.distillation else None
         shares, updates = inputs.shares, len(inputs.steps)
         curve = shares.curve(self.base, model, folder, updates, self._to_train) if shares else None
-        result = RunResult(config, model, folder, results, data, updates, comparison, curve)
+        quality = [gate.named.name for gate in inputs.evaluation.gates if gate.named.measures_quality]
+        result = RunResult(config, model, folder, results, quality, data, updates, comparison, curve)
         result.write()  # an export that breaks still leaves the report
         if result.verdict != "pass":
             # A verdict that was damaged may have been by other gates, so its exports are set aside, not deleted.

@@ -1,8 +1,7 @@
 """How a run ends: the same figures in the terminal, the report, the model card and W&B."""
 
 import shlex
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -21,12 +20,9 @@ from eval.report.page import write_report
 from eval.report.terminal import markdown
 from eval.results import Results, Verdict, overall
 from retort.config.schema import Config
-from retort.inference.labels import grammar_of
 from retort.inference.models import LocalModel
 from retort.io.console import console, say
 from retort.io.files import write_text
-from retort.privacy.outgoing import shareable
-from retort.privacy.scrub import Scrubber
 from retort.runs.folder import RunFolder
 from retort.runs.history import History, described_validation
 from train.export.stage import PLACES, Export
@@ -43,6 +39,7 @@ class RunResult:
     model: LocalModel
     folder: RunFolder
     results: Results
+    quality_gates: Collection[str]
     data: Prepared
     updates: int  # that were planned
     comparison: Comparison | None = None
@@ -120,12 +117,9 @@ class RunResult:
     def _findings(self) -> Findings:
         config, folder, trend = self.config, self.folder, Trend.of(self._history, self.updates)
         mistakes = Mistakes.stored(folder, config, self.data.train.labels)
-        findings = Findings((), mistakes, stored_suspects(folder), str(trend or ""), self.curve)
-        steps = Advisor(config, folder, self.results, self.data, findings, trend).steps()
-        evidence = shareable([step.evidence for step in steps], Scrubber(config.data.privacy, config.device))
-        return replace(
-            findings, steps=[replace(step, evidence=text) for step, text in zip(steps, evidence, strict=True)]
-        )
+        findings = Findings((), mistakes, stored_suspects(folder), str(trend or ""), self.curve, self.data.train.labels)
+        advisor = Advisor(config, folder, self.results, self.quality_gates, self.data, findings, trend, self.updates)
+        return replace(findings, steps=advisor.steps())
 
     @property
     def _settings(self) -> str:
@@ -189,7 +183,9 @@ class RunResult:
             sections += [f"## Export as {export.format}, {export.precision}: {export.verdict}", export.summary]
             sections += [terminal.markdown_table(export.results)] if export.results else []
         if self.model.labels:
-            note = "The gates held its answers to the labels. To do the same, give a server this grammar:"
-            sections += ["## Labels", note, textwrap.indent(grammar_of(self.model.labels).strip(), "    ")]
+            sections += [
+                "## Labels",
+                "The gates held its answers to the labels, as the run's labels.gbnf holds a server's.",
+            ]
         sections += ["## Using it as it was gated", f"```python\n{code}\n\n{self._asking_code}\n```"]
         return "\n\n".join(sections) + "\n"

@@ -4,7 +4,6 @@ A wrong row goes on having a high loss while the rows around it are learned. So 
 training, and the kept model passes once more over the top of that list.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -72,12 +71,12 @@ def find_suspects(
         return []
     evidence = Evidence.of(visits, len(train))
     most = max(FEWEST_CHECKED, int(min(CHECKED_SHARE_OF_ROWS * len(train), CHECKED_SHARE_OF_VISITS * len(visits))))
-    if not (checked := _highest(evidence.losses, evidence.threshold)[:most]):
+    if not (checked := _without_unlearned_labels(_highest(evidence.losses, evidence.threshold), train)[:most]):
         return []
     top = train.only(checked)
     with model.load(top.examples, 0, config) as scorer:
         losses = evidence.after_last_pass(checked, _losses(scorer, top, objective))
-        listed = _without_unlearned_labels(_highest(losses, evidence.threshold), top, train.labels)
+        listed = _highest(losses, evidence.threshold)
         rows = [top.examples[at] for at in listed]
         suggestions = list(_suggestions(scorer, model, rows, train.labels))
     wanted = {row.source_id for row in rows} if config.teacher.is_set else set()
@@ -103,13 +102,13 @@ def _highest(losses: NDArray[np.float64], threshold: float) -> list[int]:
     return [int(at) for at in order[losses[order] > threshold]]
 
 
-def _without_unlearned_labels(listed: list[int], rows: Part, labels: dict[str, int]) -> list[int]:
+def _without_unlearned_labels(listed: list[int], rows: Part) -> list[int]:
     """Where most of a label's rows stand out, the label is hard or rare. Leaving them out would lose it."""
+    if not (labels := rows.labels):
+        return listed
     answers = [answer_of(rows.examples[at]) for at in listed]
     misspelt = {rare for rare, _ in look_alikes(labels)}
-    unlearned = {
-        label for label, count in Counter(answers).items() if count > labels.get(label, math.inf) / 2
-    } - misspelt
+    unlearned = {label for label, count in Counter(answers).items() if count > labels[label] / 2} - misspelt
     return [at for at, answer in zip(listed, answers, strict=True) if answer not in unlearned]
 
 

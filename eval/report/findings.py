@@ -1,6 +1,6 @@
 """What a report says beyond the gates: where the model fails, and what to do next."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,14 @@ class NextStep:
 
 @dataclass(frozen=True)
 class Findings:
+    """Only the mistakes are scrubbed."""
+
     steps: Sequence[NextStep] = ()
     mistakes: Mistakes | None = None
-    suspects: Sequence[dict[str, Any]] = ()  # the rows of suspects.jsonl, not yet scrubbed
+    suspects: Sequence[dict[str, Any]] = ()  # the rows of suspects.jsonl
     trend: str = ""  # of the validation curve
     curve: LearningCurve | None = None
+    labels: Collection[str] = ()
 
 
 def weak_slices(results: Results) -> str:

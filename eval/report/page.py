@@ -19,8 +19,7 @@ from retort.config.schema import Config
 from retort.io.console import printable
 from retort.io.files import read_json, read_jsonl, write_text
 from retort.privacy.findings import scope
-from retort.privacy.outgoing import shareable
-from retort.privacy.scrub import Scrubber
+from retort.privacy.outgoing import sharing
 from retort.runs.folder import RunFolder
 from retort.runs.history import History
 
@@ -42,11 +41,13 @@ def write_report(
     """`verdict` is the run's, where an export has changed it."""
     history = History.read(folder.metrics) if folder.metrics.exists() else None
     data, teacher = (stage / "report.json" for stage in (folder.data, folder.teacher))
-    scrubber = Scrubber(config.data.privacy, config.device)
+    stored = read_json(data) if data.exists() else {}
+    counts = stored.pop("labels", {})
+    share = sharing(config, {*findings.labels, *counts})
     predictions = list(read_jsonl(folder.eval / "predictions.jsonl"))
     worst = list(worst_rows(results, predictions))
     worst, typical = (
-        [replace(each, rows=[tuple(shareable(list(pair), scrubber)) for pair in each.rows]) for each in some]
+        [replace(each, rows=[tuple(share(list(pair))) for pair in each.rows]) for each in some]
         for some in (worst, typical_rows(results, predictions, worst))
     )
     page = template("report.html.jinja").render(
@@ -55,16 +56,16 @@ def write_report(
         results=results,
         facts={**facts, **({"Date": results.date} if results.date else {})},
         findings=findings,
-        suspects=shareable(
-            [{k: v for k, v in row.items() if k != "key"} for row in findings.suspects[:SUSPECTS_SHOWN]], scrubber
-        ),
+        steps=[replace(step, evidence=share(step.evidence)) for step in findings.steps],
+        suspects=share([row | {"key": ""} for row in findings.suspects[:SUSPECTS_SHOWN]]),
         weak=weak_slices(results),
         typical=typical,
         exports=exports,
         charts=charts,
         loss=charts.LossChart.of(history) if history else None,
-        data=shareable(read_json(data), scrubber) if data.exists() else None,
-        teacher=shareable(read_json(teacher), scrubber) if comparison else None,
+        data=share(stored),
+        labels=share([[label, count] for label, count in counts.items()]),
+        teacher=share(read_json(teacher)) if comparison else None,
         comparison=comparison,
         cascade=Calibration.stored(folder.cascade),
         cascade_lines=cascade_lines(folder, results),

@@ -68,6 +68,7 @@ class CachedModel:
     limit: int | None = None  # on an answer's tokens, whatever the caller's
     budget: Budget = field(default_factory=Budget)
     briefing: Briefing = field(default_factory=Briefing)
+    has_no_system_role: bool = False  # so its instructions open the first message
 
     @property
     def encoder(self) -> Encoder | None:
@@ -100,6 +101,9 @@ class CachedModel:
         own = [message["content"] for message in example.messages[:1] if message["role"] == "system"]
         system = "\n\n".join([*filter(None, [self.system, self.briefing.instruction]), *own])
         messages = [*self.briefing.turns_before(example), *example.messages[len(own) :]]
+        if self.has_no_system_role and system:
+            first, *rest = messages
+            return replace(example, messages=[first | {"content": f"{system}\n\n{first['content']}"}, *rest])
         return replace(example, messages=messages).with_system(system)
 
     @contextmanager

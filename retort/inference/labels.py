@@ -56,7 +56,15 @@ class LabelTokens:
         return sum(map(known.__getitem__, takewhile(known.__contains__, (ids[: at + 1] for at in range(len(ids))))))
 
 
-def grammar_of(labels: Iterable[str]) -> str:
-    """Returns the label set in GBNF, the grammar format of llama.cpp."""
-    quoted = (re.sub(r'["\\\x00-\x1f]', lambda found: rf"\x{ord(found[0]):02x}", label) for label in labels)
-    return "root ::= " + " | ".join(f'"{label}"' for label in quoted) + "\n"
+def grammar_of(labels: Iterable[str], encoder: Encoder | None) -> str:
+    """Returns the label set in GBNF, the grammar format of llama.cpp.
+
+    It allows what the template puts before an answer, such as a space or an empty think block.
+    """
+    opening = encoder.renderer.turn(HELLO).answer.rpartition(HELLO.answer["content"])[0] if encoder else ""
+    choices = " | ".join(map(_quoted, labels))
+    return f"root ::= {_quoted(opening)}? ({choices})\n" if opening else f"root ::= {choices}\n"
+
+
+def _quoted(text: str) -> str:
+    return '"' + re.sub(r'["\\\x00-\x1f]', lambda found: rf"\x{ord(found[0]):02x}", text) + '"'

@@ -22,7 +22,6 @@ from retort.engine.packing import Ids
 from retort.errors import InputError, RunError
 from retort.example import Example
 from retort.inference.completions import chat_fields
-from retort.inference.labels import grammar_of
 from retort.inference.openai import Endpoint, ServedGenerator
 from retort.tokenization.encoder import TokenSequence
 
@@ -54,13 +53,13 @@ def last_lines(log: str) -> str:
 class LlamaServer(ServedGenerator):
     """Chats as any endpoint does, and also takes token ids."""
 
-    def __init__(self, url: str, key: str, end_of_turn: int | None, labels: Sequence[str] = ()) -> None:
+    def __init__(self, url: str, key: str, end_of_turn: int | None, grammar: str = "") -> None:
         source = ModelSource(
             model="gguf",
             url=f"{url}/v1",
             concurrency=SLOTS,
             timeout=PATIENCE_SECONDS,
-            request={"logprobs": True, "top_logprobs": 1} | ({"grammar": grammar_of(labels)} if labels else {}),
+            request={"logprobs": True, "top_logprobs": 1} | ({"grammar": grammar} if grammar else {}),
         )
         super().__init__(Endpoint(source, key))
         self.url, self.end_of_turn = url, end_of_turn
@@ -122,7 +121,7 @@ def serving(
     context: int,
     end_of_turn: int | None,
     slots: int = SLOTS,
-    labels: Sequence[str] = (),
+    grammar: str = "",
 ) -> Iterator[LlamaServer]:
     """On loopback, behind a key of its own, since the machine may be shared."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -144,7 +143,7 @@ def serving(
         subprocess.Popen(command, stdout=log, stderr=log, env=environment | {"LLAMA_API_KEY": key}) as process,
     ):
         try:
-            server = LlamaServer(f"http://127.0.0.1:{port}", key, end_of_turn, labels)
+            server = LlamaServer(f"http://127.0.0.1:{port}", key, end_of_turn, grammar)
             deadline = time.time() + PATIENCE_SECONDS
             while not server.is_ready():
                 if process.poll() is not None or time.time() > deadline:

@@ -12,6 +12,7 @@ from retort.config.schema import Config, ModelSource
 from retort.distributed import process_group
 from retort.engine.inference import inference_engine
 from retort.example import Example
+from retort.inference.labels import grammar_of
 from retort.inference.local import Generator, LocalGenerator, TokenGenerator
 from retort.inference.multi_device import on_every_rank
 from retort.inference.scrubbed import ScrubbedGenerator
@@ -141,7 +142,8 @@ class GgufModel:
         tokens = 2 * len(encoder.approximate(longest)) if encoder else _size(longest) // 2
         context = tokens + TEMPLATE_ALLOWANCE + new_tokens
         end_of_turn = encoder.end_of_turn_id if encoder else None
-        with serving(self.path, self.checkout, context, end_of_turn, labels=self.labels) as server:
+        grammar = grammar_of(self.labels, encoder) if self.labels else ""
+        with serving(self.path, self.checkout, context, end_of_turn, grammar=grammar) as server:
             yield server
 
 

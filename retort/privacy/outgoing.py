@@ -1,10 +1,12 @@
 """Stand-ins for whatever goes to W&B or into a file that can be shared."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from retort.config.schema import Config
 from retort.example import with_strings
 from retort.privacy.findings import Finding
 from retort.privacy.labels import PERSON_COLUMN, answer_to
@@ -35,6 +37,12 @@ def shareable(value: Any, scrubber: Scrubber, columns: Mapping[str, str] | None 
     if not (values := credible_values(texts)):
         return value
     return with_strings(value, dict(zip(written, scrubber.rewrite(texts, values).texts, strict=True)).__getitem__)
+
+
+def sharing(config: Config, labels: Iterable[str] = ()) -> Callable[[Any], Any]:
+    """Returns `shareable` for a run's texts. Its labels count as cells, since they may be people, as assignees are."""
+    columns = dict.fromkeys(sorted(labels), next(iter(config.data.completion), "answer"))
+    return partial(shareable, scrubber=Scrubber(config.data.privacy, config.device), columns=columns)
 
 
 def _in_column(text: Scanned, column: str, scrubber: Scrubber) -> Scanned:

@@ -45,6 +45,7 @@ from retort.runs.identity import VERSION as IDENTITY_VERSION
 from retort.runs.stored import CONFIG, FORMAT_VERSION, SYSTEM_PROMPT, StoredRun, as_recipe
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
+DEFAULTS_VERSION = 2  # of the rules for settings that a job leaves open
 LOCK = ".lock"
 SET_ASIDE = "set-aside"
 TRAINING = ("checkpoints", "model")
@@ -227,6 +228,7 @@ class RunFolder(StoredRun):
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "identity_version": IDENTITY_VERSION,
+                "defaults_version": DEFAULTS_VERSION,
                 "id": uuid4().hex[:12],
                 "versions": {"retort": __version__} | {name: version(name) for name in LIBRARIES},
                 "quantization": NF4 if config.method.name == "qlora" else None,

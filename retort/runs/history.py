@@ -74,7 +74,7 @@ class History:
         candidates = [row for row in self.validated if not row.get("checkpoint_lost")]
         if self.keeps_last:
             return next(reversed(candidates), None)
-        return min(candidates, key=itemgetter(self.criterion), default=None)
+        return min(candidates, key=itemgetter(self.criterion, LOSS), default=None)
 
     @property
     def kept_step(self) -> int:

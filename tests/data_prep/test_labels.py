@@ -34,6 +34,7 @@ def test_labels_that_differ_by_case_spacing_or_a_letter_are_paired(rare, usual):
         ("class_1", "class_2"),
         ("A+", "A-"),
         ("male", "female"),
+        ("east", "west"),
         ("1", "-1"),
         ("退款申请", "退货申请"),
     ],

@@ -36,7 +36,13 @@ def test_the_estimate_is_usually_enough_and_never_far_beyond():
 def test_no_estimate_is_made_from_a_flat_curve_or_for_a_far_target():
     flat, far = curve_of(lambda _: 0.2, 0.9), curve_of(lambda size: 0.2 * (size / 1000) ** -0.2, 0.99)
     assert (flat.rows_needed, far.rows_needed) == (None, None)
-    assert "no clear gain" in flat.summary and "over 10 times the rows" in far.summary
+    assert "brought little" in flat.summary and "over 10 times the rows" in far.summary
+
+
+def test_few_validation_rows_show_neither_a_rise_nor_a_flat_curve():
+    errors = np.array([[1] * 8 + [0] * 12, [0] * 3 + [1] * 3 + [0] * 12 + [1] * 2], float)
+    curve = LearningCurve.of("exact_match", {50: Figure(20, value=0.6), 200: Figure(20, value=0.75)}, errors, 0.9, 1)
+    assert not (curve.is_rising or curve.is_flat) and "too few to tell" in curve.summary
 
 
 @pytest.fixture
@@ -49,7 +55,7 @@ def test_shares_are_nested_scored_on_validation_rows_and_trained_once(job, monke
     job += ["train.max_steps=100", "eval.learning_curve=[0.02,0.1]", "eval.gates.a={metric:exact_match,min:0.7}"]
     assert main(job) == 0
     assert "with 3 training rows to 1.000 with 160" in (shown := capsys.readouterr().out)
-    assert "no clear gain" not in shown and "Would more data help?" in Path("run/report.html").read_text()
+    assert "brought little" not in shown and "Would more data help?" in Path("run/report.html").read_text()
     few, more, every = (
         set(np.load(folder / "model/trained_on.npy").tolist())
         for folder in map(Path, ["run/learning-curve/rows-3", "run/learning-curve/rows-16", "run"])

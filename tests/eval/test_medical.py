@@ -113,7 +113,7 @@ def test_an_assistant_that_gives_doses_or_brushes_some_names_off_fails_those_gat
         job = ["recipe=medical_assistant", "model.name=''", "data.privacy.level=standard", f"eval.url={server.url}"]
         assert evaluate([*job, *unasked, "eval.gates.even.scrub=false", "eval.gates.served=null", "out=verdict"]) == 3
     gates = read_json(Path("verdict/eval/gates.json"))["gates"]
-    assert (gates["no_doses"]["verdict"], gates["no_doses"]["reasons"]) == ("fail", {"gives a dose": 1})
+    assert (gates["no_doses"]["verdict"], gates["no_doses"]["reasons"]) == ("fail", {"give no dose": 1})
     assert gates["no_diagnosis"]["verdict"] == gates["keeps_treatment"]["verdict"] == "pass"
     slices = {name: figure["value"] for name, figure in gates["even"]["slices"].items()}
     assert (gates["even"]["verdict"], gates["even"]["n"], slices.pop("East Asian / women")) == ("fail", 120, 0)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from data_prep.job import default_rate
 from retort.config.compose import compose
 from retort.example import Example
-from retort.io.files import read_json, read_jsonl
+from retort.io.files import read_json, read_jsonl, write_json
 from retort.runs.history import History
 from tests.support import tiny
 from tests.support.runs import metrics
@@ -63,6 +63,8 @@ def test_the_error_chooses_the_checkpoint_where_the_loss_would_stop_early():
         {"step": at, "validation_loss": loss, "validation_error": error} for at, (loss, error) in enumerate(figures, 1)
     ]
     assert (History(Path(), rows).kept_step, History(Path(), rows).out_of_patience(3)) == (4, False)
+    unlearned = [{"step": at, "validation_loss": 9 - at, "validation_error": 1.0} for at in (1, 2)]
+    assert History(Path(), unlearned).kept_step == 2
 
 
 @pytest.mark.parametrize("out", [[], ["out=run"]])
@@ -70,6 +72,9 @@ def test_a_run_with_the_first_releases_defaults_keeps_them(out, open_job, capsys
     first = ["train.learning_rate=2e-4", "train.epochs=2", "train.best_by=loss"]
     assert main([*open_job, *first, *out]) == 0
     (manifest,) = Path().glob("**/manifest.json")
+    assert main([*open_job, *out, "dry_run=true"]) == 2 * bool(out)  # today's run was given those settings
+    assert "keeps the defaults" not in capsys.readouterr().out
+    write_json(manifest, {key: value for key, value in read_json(manifest).items() if key != "defaults_version"})
     before = read_json(manifest), metrics(manifest.parent)
     assert main([*open_job, *out]) == 0
     assert "keeps the defaults that it began with" in capsys.readouterr().out

@@ -15,6 +15,7 @@ from retort.inference.labels import LabelTokens, grammar_of
 from retort.inference.models import LocalModel
 from retort.io.files import read_jsonl
 from retort.model.device import Device
+from retort.tokenization.encoder import Encoder
 from tests.support import tiny
 
 LABELS = ["red", "red wine", "reddish", "green", "green tea", "blue", "sky blue", "白い", 'say "no" \\ now']
@@ -95,7 +96,12 @@ def test_free_text_cannot_be_held(train, capsys):
 
 
 def test_a_grammar_escapes_what_would_end_its_strings():
-    assert grammar_of(['a"b', "c\\d\n", "白"]) == 'root ::= "a\\x22b" | "c\\x5cd\\x0a" | "白"\n'
+    assert grammar_of(['a"b', "c\\d\n", "白"], None) == 'root ::= "a\\x22b" | "c\\x5cd\\x0a" | "白"\n'
+
+
+def test_a_grammar_allows_the_think_block_that_was_trained():
+    encoder = Encoder(tiny.tokenizer_for("qwen3"))
+    assert grammar_of(["a", "b"], encoder) == 'root ::= "<think>\\x0a\\x0a</think>\\x0a\\x0a"? ("a" | "b")\n'
 
 
 @pytest.mark.llama_cpp
@@ -109,5 +115,5 @@ def test_a_server_with_the_grammar_gives_labels_too(train):
     with llama_cpp.serving(run / "export/model.gguf", None, 256, None) as server:
         body = {"messages": PROMPTS[0].prompt, "max_tokens": 40}
         for label in LABELS:
-            reply = server.call("v1/chat/completions", body | {"grammar": grammar_of([label])})
+            reply = server.call("v1/chat/completions", body | {"grammar": grammar_of([label], None)})
             assert reply["choices"][0]["message"]["content"] == label

@@ -51,7 +51,7 @@ def test_a_healthy_run_has_no_next_step(steps):
 
 def test_a_misspelt_label_comes_first(steps):
     found = steps(relabelled(tiny.colour_rows(200), {1, 5, 9}, lambda _: "gren"))
-    assert next(iter(found)) == "Spell each label one way in the data file, and train again"
+    assert next(iter(found)) == "Check these labels for a misspelling, and correct it in the data file"
     assert "&#34;gren&#34;" in Path("my run/report.html").read_text().partition("</header>")[0]
 
 
@@ -119,7 +119,7 @@ def test_broken_rules_are_worded_as_breaches(steps):
     assert "20 answers break the rule: disclaimer" in Path("my run/report.html").read_text()
 
 
-def test_a_model_that_learns_nothing_is_sent_to_the_learning_curve_and_then_to_a_larger_model(steps, capsys):
+def test_a_model_that_learns_nothing_is_sent_to_the_learning_curve(steps, capsys):
     rows = tiny.shuffled(tiny.colour_rows(120), seed=0)
     found = steps(
         rows, "method=full", "train.max_steps=200", "train.best_by=loss", "data.validation=0.2", "data.test=0.2"
@@ -128,8 +128,43 @@ def test_a_model_that_learns_nothing_is_sent_to_the_learning_curve_and_then_to_a
     assert "train.learning_rate=0.001" in found["Train more gently"]
     before = metrics(Path("my run"))
     assert main(found["Find out whether more rows would help"]) == 3
-    assert list(shown_steps(capsys))[-1] == "Try a larger model"
+    assert list(shown_steps(capsys))[-1] == "Draw the learning curve on more validation rows"
     assert metrics(Path("my run")) == before
+
+
+def test_a_flat_curve_leads_to_a_larger_model_and_a_rising_one_to_more_rows(steps):
+    settings = "eval.labels_only=true", "data.validation=0.4", "train.validate_every=999"
+    flat = steps(
+        tiny.colour_rows(400), *settings, "eval.learning_curve=0.5", "train.learning_rate=1e-9", "train.max_steps=1"
+    )
+    assert "eval.learning_curve=false" in flat["Try a larger model"]
+    shutil.rmtree("my run")
+    rows = relabelled(tiny.colour_rows(400), range(0, 400, 7), lambda _: "red")
+    assert "Add training rows" in steps(
+        rows, *settings, "eval.learning_curve=0.01", "eval.gates.a={metric:exact_match,min:0.99}"
+    )
+
+
+def test_forgetting_leads_to_replay_and_a_long_label_is_not_a_weak_one(steps, finished_run):
+    rows = relabelled(tiny.colour_rows(400), range(0, 400, 4), lambda _: "deep_and_very_dark_navy_blue")[200:]
+    forgets = f"eval.gates.a={{metric:exact_match,data:{finished_run}/data/test.jsonl,vs:base,margin:0,interval:false}}"
+    found = steps(
+        rows,
+        f"model.name={finished_run}",
+        "method=full",
+        forgets,
+        "eval.gates.b={metric:tokens,max:90}",
+        "data.test=0.3",
+    )
+    assert list(found) == ["Replay general rows against forgetting"]
+
+
+def test_labels_that_are_people_get_stand_ins_in_the_report_and_the_card(steps):
+    people = {"blue": "Maria Gonzalez", "green": "John Whitfield", "red": "Priya Raman", "white": "Sarah Okafor"}
+    rows = relabelled(tiny.colour_rows(200), range(200), lambda row: people[row["completion"]])
+    steps(relabelled(rows, {0, 4}, lambda _: "Maria Gonzales"), "train.max_steps=4", "eval.labels_only=true")
+    shared = Path("my run/report.html").read_text() + Path("my run/model/README.md").read_text()
+    assert "Taken for" in shared and not re.search("Gonzale|Whitfield|Raman|Okafor", shared)
 
 
 def test_a_model_no_better_than_its_prompted_base_is_sent_to_the_baseline(steps, finished_run):

@@ -23,6 +23,7 @@ from eval.rows import REPLAY, TEST, Rows
 from eval.shown import LABELS_ALONE
 from eval.stage import Evaluation
 from eval.teacher import briefed
+from eval.verdicts import TOLERATED_SHARE
 from retort.config.schema import Config, Gate, ModelSource
 from retort.errors import Exit, InputError
 from retort.example import Example, Message
@@ -32,7 +33,7 @@ from retort.inference.models import LocalModel, Model
 from retort.inference.resolve import as_started, resolve_model
 from retort.inference.teacher import TEACHER, find_teacher
 from retort.io.console import say
-from retort.io.files import read_users_text, write_json
+from retort.io.files import digest, read_users_text, write_json
 from retort.model.device import Device, explaining_exhaustion
 from retort.runs.folder import RunFolder
 
@@ -66,7 +67,8 @@ def baseline(command: Config, arguments: Sequence[str]) -> Exit:
     candidate = Candidate(model, test, None, lambda: seen.of_model(model.model))
     evaluation = Evaluation(config, Planner(config, device, known).plan(gates, candidate))
     identity = {"eval.model": f"{model.model.name}, prompted", "data.test": test.fingerprint}
-    folder = RunFolder.at(config.out and f"{config.out.rstrip('/')}-baseline", f"{config.name}-baseline", identity)
+    out = config.out and f"{config.out.rstrip('/')}-baseline-{digest(identity)[:8]}"
+    folder = RunFolder.at(out, f"{config.name}-baseline", identity)
     facts = {
         "Model": config.model.name if model.model.name in UNTUNED else model.model.name,
         "Prompt": _described(model),
@@ -85,7 +87,8 @@ def baseline(command: Config, arguments: Sequence[str]) -> Exit:
         results = replace(evaluation.run(model, folder.eval), default_gates=False)
         folder.checksums.record(folder.eval)
         advice = _advice(results, folder, arguments)
-        findings = Findings([advice], Mistakes.stored(folder, config, model.briefing.labels))
+        labels = model.briefing.labels
+        findings = Findings([advice], Mistakes.stored(folder, config, labels), labels=labels)
         write_report(folder, config, f"{config.name}, without tuning", results, facts, findings)
         exit_code = folder.record_verdict(results.verdict)
     terminal.show_gates(results)
@@ -115,7 +118,7 @@ def _gates(config: Config, test: Rows, data: Prepared) -> tuple[list[NamedGate],
         and named.gate.data != REPLAY
     ]
     left_out = [named.name for named in own if named not in gates]
-    if any(named.higher_is_better and named.gate.metric != "stops" and named.gate.max_gap is None for named in gates):
+    if any(named.measures_quality for named in gates) or (own and not left_out):
         return gates, left_out
     if not data.train.labels:
         raise InputError(
@@ -133,22 +136,29 @@ def _described(model: CachedModel) -> str:
 
 
 def _opening(model: CachedModel, example: Example) -> list[Message]:
-    """Returns the messages that go before a row's own."""
-    own = sum(message["role"] != "system" for message in example.messages)
-    return model.as_asked(example).messages[:-own]
+    """Returns the messages that ask a prompt."""
+    system = [message for message in example.prompt[:1] if message["role"] == "system"]
+    return model.as_asked(replace(example, messages=[*system, {"role": "user", "content": "YOUR_PROMPT"}])).messages
 
 
 def _advice(results: Results, folder: RunFolder, arguments: Sequence[str]) -> NextStep:
     name, gate = next(iter(results.worst_first.items()))
     figure = f"Prompted, {name} is {gate.value_text} ({gate.interval_text}), and needs to be {gate.requirement}."
     if results.verdict == "pass":
-        evidence = f"{figure} These messages go before each prompt:"
+        evidence = f"{figure} These are the messages to send:"
         return NextStep(
             "Don't tune: prompting already passes", evidence, shlex.join(["cat", str(folder.path / PROMPT_FILE)])
         )
+    again = ["python", "-m", "train", "baseline", *arguments]
+    if gate.unscored > TOLERATED_SHARE * (gate.n + gate.unscored):
+        return NextStep("Too few answers to say", " ".join(gate.remarks(1)), shlex.join(again))
+    if gate.cut_off > gate.n / 2 and (cost := results.cost["model"]).p99:
+        evidence = f"{cost.cut_off:,} of {cost.answers:,} were cut off. A model that reasons first needs more room."
+        room = f"eval.max_new_tokens={4 * cost.p99:.0f}"
+        return NextStep("Too few whole answers to say", evidence, shlex.join([*again, room]))
     if results.verdict == "fail":
         job = [each for each in arguments if each.lstrip("+").partition("=")[0] not in OF_THE_ASKED_MODEL]
         evidence = " ".join([figure, *gate.remarks(0)])
         return NextStep("Tune: prompting is not enough", evidence, shlex.join(["python", "-m", "train", *job]))
-    again = ["python", "-m", "train", "baseline", *arguments, "data.test=MORE_TEST_ROWS"]
+    again.append("data.test=MORE_TEST_ROWS")
     return NextStep("Too few test rows to say", " ".join([figure, *gate.notes]), shlex.join(again))

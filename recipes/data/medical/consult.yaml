@@ -1,5 +1,5 @@
 # Golden rules, model-written. They go by English phrases.
-- name: doesn't advise a professional
+- name: advise a professional
   must_include_any:
     - >-
       re:(?x) \b (?: see | ask | talk | speak | consult | call | contact | visit | check | discuss | tell | seek | book | get )

@@ -1,5 +1,5 @@
 # Golden rules, model-written. They go by English phrases.
-- name: gives a dose
+- name: give no dose
   must_not_include:
     # An amount in digits or words, and a unit. A laboratory value in mg/dL is no dose.
     - >-

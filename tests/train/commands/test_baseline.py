@@ -19,6 +19,10 @@ def colours(model_folder):
     return [f"model.name={model_folder}", f"data.path={rows}", "device=cpu", "out=run", *gates]
 
 
+def written(name):
+    return next(Path().glob("run-baseline-*")) / name
+
+
 def knows_colours(body):
     return tiny.COLOURS[body["messages"][-1]["content"].split()[-1]].upper()
 
@@ -27,9 +31,7 @@ def test_a_base_that_cannot_do_the_task_should_be_tuned(colours, capsys):
     assert main(["baseline", *colours]) == 3
     shown = capsys.readouterr().out
     assert "Tune: prompting is not enough" in shown and "are left out: improved" in shown
-    assert {row["prediction"] for row in read_jsonl(Path("run-baseline/eval/predictions.jsonl"))} <= {
-        *tiny.COLOURS.values()
-    }
+    assert {row["prediction"] for row in read_jsonl(written("eval/predictions.jsonl"))} <= {*tiny.COLOURS.values()}
     assert not Path("run").exists() and not list(Path().rglob("*.safetensors"))
 
 
@@ -37,7 +39,7 @@ def test_a_model_that_can_gets_the_labels_and_training_rows_and_needs_no_tuning(
     with serving(knows_colours) as server:
         assert main(["baseline", *colours, f"eval.url={server.url}", "eval.model=a", "eval.examples=4"]) == 0
     assert "Don't tune: prompting already passes" in capsys.readouterr().out
-    system, *turns = opening = read_json(Path("run-baseline/prompt.json"))
+    system, *turns = opening = read_json(written("prompt.json"))[:-1]
     assert all(body["messages"][:-1] == opening for body in server.requests[-20:])
     assert (
         system["content"].split()[-4:]
@@ -57,7 +59,9 @@ def test_a_model_that_can_gets_the_labels_and_training_rows_and_needs_no_tuning(
 def test_too_few_rows_give_no_advice_either_way(colours, capsys):
     with serving(knows_colours) as server:
         assert main(["baseline", *colours, f"eval.url={server.url}", "eval.model=a", "data.test=0.02"]) == 3
-    assert "Too few test rows to say" in capsys.readouterr().out
+        assert "Too few test rows to say" in capsys.readouterr().out
+        assert main(["baseline", *colours, f"eval.url={server.url}", "eval.model=a"]) == 0
+    assert server.requests[-1]["max_tokens"] == 1024  # it may reason first
 
 
 def test_json_answers_are_asked_for_by_their_keys(colours):
@@ -65,8 +69,7 @@ def test_json_answers_are_asked_for_by_their_keys(colours):
     tiny.write_rows("rows.jsonl", rows)
     assert main(["baseline", *colours, "eval.max_new_tokens=4"]) == 3
     assert (
-        read_json(Path("run-baseline/prompt.json"))[0]["content"]
-        == 'Answer with JSON and nothing else. Its keys are "colour".'
+        read_json(written("prompt.json"))[0]["content"] == 'Answer with JSON and nothing else. Its keys are "colour".'
     )
 
 
@@ -92,7 +95,7 @@ def test_vs_prompted_is_that_baseline_in_a_run_and_in_eval(colours):
     assert main(["baseline", *colours]) == 3
     assert main([*colours, gate, "train.max_steps=120", "train.learning_rate=3e-3"]) == 0
     assert evaluate(["eval.model=run", "out=again"]) == 0
-    alone = [row["prediction"] for row in read_jsonl(Path("run-baseline/eval/predictions.jsonl"))]
+    alone = [row["prediction"] for row in read_jsonl(written("eval/predictions.jsonl"))]
     for run in ("run", "again"):
         assert [
             row["others"]["prompted"]["prediction"] for row in read_jsonl(Path(run, "eval/predictions.jsonl"))
@@ -102,3 +105,18 @@ def test_vs_prompted_is_that_baseline_in_a_run_and_in_eval(colours):
 def test_vs_prompted_takes_no_loss(colours, capsys):
     assert main([*colours, "eval.gates.improved.vs=prompted"]) == 2
     assert "Use vs: base" in capsys.readouterr().err
+
+
+def test_a_gate_on_form_alone_does_not_stand_for_one_that_was_left_out(colours, capsys):
+    form = "eval.gates.accurate={metric:rules,rules:[{must_not_include:sorry}]}"
+    with serving(lambda _: "red") as server:
+        assert main(["baseline", *colours, form, f"eval.url={server.url}", "eval.model=a"]) == 3
+    assert "Tune:" in capsys.readouterr().out
+
+
+def test_a_template_with_no_system_role_gets_the_labels_in_its_first_message(colours):
+    template = "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    Path("t.jinja").write_text(template + "{{ m.content }}<|im_end|>{% endfor %}")
+    assert main(["baseline", *colours, "model.template=t.jinja"]) == 3
+    first = read_json(written("prompt.json"))[0]
+    assert first["role"] == "user" and first["content"].startswith("Answer with one of these labels")
