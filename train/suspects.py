@@ -29,25 +29,33 @@ from train.objectives import Objective, losses_by_row
 LEAST_LOSS = 1.5  # of a suspect, which for a label is a probability of 22%
 DEVIATIONS = 6  # median absolute deviations above the median row
 CHECKED_SHARE_OF_ROWS, CHECKED_SHARE_OF_VISITS, FEWEST_CHECKED = 0.2, 0.1, 20
-VISITS_TOGETHER = 64  # whose median is the typical loss of their time
+PERIOD_VISITS, LABELS_VISITS = 64, 12  # whose median is the typical loss of their time
 ROWS_SEARCHED_TOGETHER = 64
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each row's losses as a weighted sum. A visit weighs as much as the model then believed a typical row."""
+    """Each row's losses as a weighted sum. A visit weighs as much as the model then believed a typical row.
+
+    Some labels are learned later than others, so for labels that is a typical row with the same label.
+    """
 
     sums: NDArray[np.float64]
     weights: NDArray[np.float64]
-    last_weight: float
+    last_weights: NDArray[np.float64]
 
     @staticmethod
-    def of(visits: NDArray[Any], rows: int) -> "Evidence":
-        losses = visits["loss"].astype(np.float64)
-        periods = np.array_split(losses, max(1, len(losses) // VISITS_TOGETHER))
-        weights = np.concatenate([np.full(len(period), np.exp(-np.median(period))) for period in periods])
-        sums, totals = (np.bincount(visits["row"], each, rows) for each in (weights * losses, weights))
-        return Evidence(sums.astype(np.float64), totals.astype(np.float64), weights[-1])
+    def of(visits: NDArray[Any], train: Part) -> "Evidence":
+        codes = {label: code for code, label in enumerate(train.labels)}
+        groups = np.array([codes[answer_of(row)] for row in train.examples]) if codes else np.zeros(len(train), int)
+        visits = visits[np.argsort(groups[visits["row"]], kind="stable")]
+        losses, sizes = visits["loss"].astype(np.float64), np.bincount(groups[visits["row"]], minlength=len(codes))
+        weights = [
+            _weights(own, LABELS_VISITS if codes else PERIOD_VISITS) for own in np.split(losses, sizes.cumsum()[:-1])
+        ]
+        last = np.array([own[-1] if len(own) else 0 for own in weights])
+        sums, totals = (np.bincount(visits["row"], np.concatenate(weights) * each, len(train)) for each in (losses, 1))
+        return Evidence(sums.astype(np.float64), totals.astype(np.float64), last[groups])
 
     @property
     def losses(self) -> NDArray[np.float64]:
@@ -60,7 +68,13 @@ class Evidence:
         return max(LEAST_LOSS, float(middle + DEVIATIONS * np.nanmedian(abs(losses - middle))))
 
     def after_last_pass(self, rows: Sequence[int], losses: Sequence[float]) -> NDArray[np.float64]:
-        return (self.sums[rows] + self.last_weight * np.array(losses)) / (self.weights[rows] + self.last_weight)
+        last = self.last_weights[rows]
+        return (self.sums[rows] + last * np.array(losses)) / (self.weights[rows] + last)
+
+
+def _weights(losses: NDArray[np.float64], period: int) -> NDArray[np.float64]:
+    periods = np.array_split(losses, max(1, len(losses) // period))
+    return np.repeat([np.exp(-np.median(each)) if len(each) else 0 for each in periods], list(map(len, periods)))
 
 
 def find_suspects(
@@ -69,7 +83,7 @@ def find_suspects(
     """`as_read` has the rows before any teacher answered. The model is loaded only if some row stands out."""
     if not len(visits):
         return []
-    evidence = Evidence.of(visits, len(train))
+    evidence = Evidence.of(visits, train)
     most = max(FEWEST_CHECKED, int(min(CHECKED_SHARE_OF_ROWS * len(train), CHECKED_SHARE_OF_VISITS * len(visits))))
     if not (checked := _without_unlearned_labels(_highest(evidence.losses, evidence.threshold), train)[:most]):
         return []
