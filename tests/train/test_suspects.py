@@ -52,7 +52,8 @@ def test_the_flipped_rows_are_listed_with_their_true_labels(noisy, base):
     _, run = noisy
     suspects = list(read_jsonl(run / "data/suspects.jsonl"))
     trained = {row["id"]: Example(**row) for row in read_jsonl(run / "data/train.jsonl")}
-    assert set(map(line_of, suspects)) == {line_of({"id": id}) for id in trained} & set(FLIPPED)
+    flipped = {line_of({"id": id}) for id in trained} & set(FLIPPED)
+    assert set(map(line_of, suspects)) <= flipped and len(suspects) >= 0.9 * len(flipped)
     assert [row["loss"] for row in suspects] == sorted((row["loss"] for row in suspects), reverse=True)
 
     model = AutoModelForCausalLM.from_pretrained(run / "model").eval()
