@@ -166,7 +166,8 @@ def records_of(data: DataConfig, needs_answers: bool, objective: str) -> Generat
             for record in read_records(source, is_header, encoding, objective == "text"):
                 yield part, source.name, record
             if record is None and len(sources) == 1:
-                raise InputError(f"{source.name} has no rows.")
+                may_be_prose = data_suffix(source.path) == ".txt" and objective != "text"
+                raise InputError(f"{source.name} has no rows." + " For a document, set objective=text." * may_be_prose)
 
 
 def max_length_of(data: DataConfig, base: BaseModel) -> int:

@@ -1,6 +1,7 @@
 """How much each training row counts: by a column of weights, and by signal words in its prompt."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -65,4 +66,4 @@ def _any_word(words: Iterable[str]) -> regex.Pattern[str]:
 
 
 def _folded(text: str) -> str:
-    return " ".join(text.casefold().replace("’", "'").split())
+    return " ".join(unicodedata.normalize("NFC", text).casefold().replace("’", "'").split())

@@ -23,6 +23,7 @@ from train.trend import Trend
 MOST_STEPS = 3
 # Every real file has a few hard rows. These shares are of the training rows, and of the answers.
 SUSPECT_SHARE, NO_LABEL_SHARE, FEWEST_ROWS = 0.03, 0.01, 2
+CLEAR_LOSS = 2.5  # under it, a suspect that the model has since learned is usually just a hard row
 MISSPELT_SHARE = 1 / 3  # two labels that are both common, and differ by a letter, may well be meant
 MOST_TEST_SHARE, MOST_VALIDATION_SHARE = 0.5, 0.3
 
@@ -57,7 +58,8 @@ class Advisor:
 
     def _suspects(self) -> Iterator[NextStep]:
         listed, trained = len(self.findings.suspects), len(self.data.train)
-        if listed >= max(FEWEST_ROWS, SUSPECT_SHARE * trained):
+        clear = sum(row["loss"] > CLEAR_LOSS or row.get("margin", 0) < 0 for row in self.findings.suspects)
+        if clear >= max(FEWEST_ROWS, SUSPECT_SHARE * trained):
             files = ",".join(map(_quoted, [*self.config.data.drop, str(self.run.suspects)]))
             yield NextStep(
                 "Read the suspect rows, and correct them or leave them out",

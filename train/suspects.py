@@ -107,7 +107,8 @@ def find_suspects(
 def stored_suspects(run: StoredRun) -> list[dict[str, Any]]:
     """Returns none where the user has edited the file out of shape, which must not break the run's report."""
     with suppress(OSError, ValueError, TypeError):
-        return [row for row in read_jsonl(run.suspects) if {"id", "loss", "prompt", "answer"} <= set(row)]
+        rows = (row for row in read_jsonl(run.suspects) if {"id", "loss", "prompt", "answer"} <= set(row))
+        return [row | {key: float(row[key]) for key in ("loss", "margin") if key in row} for row in rows]
     return []
 
 

@@ -60,3 +60,8 @@ def test_rows_that_only_train_need_not_share_the_columns_or_the_filters(train):
     run = train("data.prompt=q", "data.completion=a", "data.only={ok:y}", f"data.train_only={extra}")
     files = {part: [row["id"][:5] for row in read_jsonl(run / f"data/{part}.jsonl")] for part in ("train", "test")}
     assert (files["train"].count("extra"), files["test"]) == (60, ["rows."] * 10)
+
+
+def test_a_signal_word_matches_however_its_accents_are_stored():
+    config = compose(["train.signal_words='cafe\u0301'"], training_job=False)
+    assert row_weights([tiny.chat("Un café", "a"), tiny.chat("Un cafe", "a")], config).tolist() == [3, 1]
