@@ -14,11 +14,9 @@ from retort.runs.stored import RENAMED_METRICS, StoredRun
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 WORST_FIRST = ("fail", "inconclusive", "pass")
-CUT_OFF, NO_ANSWER, UNFIT = (
-    "cut off at the token limit",
-    "no answer: ",
-    "the row ",
-)  # how any metric's reasons may begin
+# How any metric's reasons may begin.
+CUT_OFF, NO_ANSWER, UNFIT = "cut off at the token limit", "no answer: ", "the row "
+NO_REFERENCE = "the teacher gave no reference: "
 DEFAULT_NOTE = "No gates were named, so these were chosen from the data. Set eval.gates to what the model must do."
 SANITY_NOTE = "No gates were named, so this is only a sanity check. Set eval.gates to what the model must do."
 
@@ -115,7 +113,7 @@ class GateResult(Figure):
         return self.value is not None and least <= self.value <= most and not is_tie
 
     def _described(self, reason: str, count: int) -> str:
-        if self.metric == "rules" and not reason.startswith((CUT_OFF, NO_ANSWER, UNFIT)):
+        if self.metric == "rules" and not reason.startswith((CUT_OFF, NO_ANSWER, UNFIT, NO_REFERENCE)):
             return f"{count:,} answer{'s break' if count > 1 else ' breaks'} the rule: {reason}"
         return f"{rows(count)}: {reason}"
 

@@ -14,7 +14,7 @@ from eval.metrics.definition import Need
 from eval.plan import PlannedGate
 from eval.predict import ANSWERED, Measurement, measure, token_limit
 from eval.records import ScoredGate, store, with_stand_ins
-from eval.results import Breakdown, GateResult, Results, overall
+from eval.results import NO_REFERENCE, Breakdown, GateResult, Results, overall
 from eval.rows import ANSWER, EMPTY, TEST, TRAINED, Rows
 from eval.score import Task, TaskScores, score_tasks
 from eval.verdicts import GateScores, ModelScores, decide, slices_of, weak_slices
@@ -211,7 +211,7 @@ def _with_lost_rows(scored_gates: ScoredGate) -> GateScores:
     with suppress(InputError):
         named = replace(rows, examples=[*rows.examples, *examples]).slices(by)[len(rows) :] if by else slices
         slices = ["" if EMPTY in name.split(" / ") else name for name in named]
-    return scored_gates.gate_scores.with_lost([f"the teacher gave no reference: {why}" for why in reasons], slices)
+    return scored_gates.gate_scores.with_lost([NO_REFERENCE + why for why in reasons], slices)
 
 
 def _decided(scored_gates: Iterable[ScoredGate]) -> dict[str, GateResult]:

@@ -11,8 +11,9 @@ from data_prep.prepared import Prepared
 from data_prep.report import described_pairs
 from eval.gates import BASE, PROMPTED
 from eval.report.findings import Findings, NextStep, weak_slices
-from eval.results import GateResult, Results, rows
+from eval.results import NO_REFERENCE, GateResult, Results, rows
 from eval.rows import TEST
+from eval.verdicts import TOLERATED_SHARE
 from retort.config.schema import Config
 from retort.io.files import read_jsonl
 from retort.io.sources import in_memory
@@ -40,7 +41,15 @@ class Advisor:
     updates: int
 
     def steps(self) -> list[NextStep]:
-        kinds = (self._look_alikes, self._suspects, self._cut_off, self._no_label, self._weak_slices, self._unpassed)
+        kinds = (
+            self._look_alikes,
+            self._suspects,
+            self._cut_off,
+            self._unscored,
+            self._no_label,
+            self._weak_slices,
+            self._unpassed,
+        )
         return list(islice((step for kind in kinds for step in kind()), MOST_STEPS))
 
     def _look_alikes(self) -> Iterator[NextStep]:
@@ -79,6 +88,16 @@ class Advisor:
                 f"{cost.cut_off:,} of {cost.answers:,} answers were cut off, which counted against {', '.join(names)}.",
                 self._command(f"eval.max_new_tokens={max(2 * limit, 256)}"),
             )
+
+    def _unscored(self) -> Iterator[NextStep]:
+        gates = self._not_passed.items()
+        for name, gate in islice(((n, g) for n, g in gates if g.unscored > TOLERATED_SHARE * (g.n + g.unscored)), 1):
+            evidence = f"{name}: {gate.notes[0]}"
+            if f"{NO_REFERENCE}cut_off" in gate.reasons:
+                room = f"teacher.max_new_tokens={2 * self.config.teacher.max_new_tokens}"
+                yield NextStep("Give the teacher more room", evidence, self._new_run(room))
+            else:
+                yield NextStep("Mend what left rows unscored, and gate again", evidence, self._command())
 
     def _no_label(self) -> Iterator[NextStep]:
         found = self.findings.mistakes

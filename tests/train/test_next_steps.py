@@ -10,6 +10,7 @@ import pytest
 from retort.io.files import read_json, read_jsonl
 from retort.runs.history import History
 from tests.support import tiny
+from tests.support.chat_server import asked, completion, serving
 from tests.support.runs import metrics
 from train.__main__ import main
 from train.trend import Trend
@@ -92,6 +93,19 @@ def test_a_gate_that_fails_within_its_limit_says_why_and_how_to_mend_it(steps, c
     assert list(found) == ["Give the answers more room, and gate again"]
     assert "It fails although its value is within the limit. On 20 of 20 rows" in Path("my run/report.html").read_text()
     assert main(*found.values()) == 0
+
+
+def test_references_that_the_teacher_never_finished_lead_to_more_room_for_it(steps):
+    def reply(body):
+        thing = asked(body).split()[-1]
+        return completion(tiny.COLOURS[thing], "length" if thing == "snow" else "stop")
+
+    with serving(reply) as teacher:
+        served = "teacher.model=served", f"teacher.url={teacher.url}", "teacher.max_lost=0.5"
+        gate = "eval.gates.a={metric:rules,min:0.5,rules:[{must_not_include:sorry}]}"
+        found = steps([{"prompt": row["prompt"]} for row in tiny.colour_rows(200)], *served, gate)
+    assert list(found) == ["Give the teacher more room"]
+    assert "the rule" not in Path("my run/report.html").read_text()
 
 
 def test_an_unsettled_gate_leads_to_enough_test_rows(steps, capsys):
