@@ -1,6 +1,8 @@
 import copy
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from retort.inference.local import LocalGenerator
 from retort.io.files import read_json, read_jsonl
 from retort.tokenization.encoder import TokenSequence
 from tests.support import engines, tiny
-from tests.support.runs import at_step, metrics, same, weights
+from tests.support.runs import at_step, metrics, same, steps_taken, wait_for, weights
 from train import reference
 from train.__main__ import main
 from train.dpo import Dpo
@@ -263,3 +265,14 @@ def test_eval_takes_for_pairs_only_what_training_would(columns, settings, model_
     job = [f"eval.model={model_folder}", f"model.name={model_folder}", f"data.test={rows}", "eval.max_new_tokens=2"]
     assert evaluate([*job, *settings, "out=verdict"]) == 3
     assert read_json(Path("verdict/eval/gates.json"))["gates"].keys() == {"stops", "improved"}
+
+
+def test_a_killed_run_resumes_bit_identical(job):
+    job += [f"data.path={tiny.write_rows('pairs.jsonl', tiny.pair_rows())}", "train.max_steps=40", "train.save_every=3"]
+    job += ["train.learning_rate=1e-4", "eval.max_new_tokens=2", "eval.gates.improved={metric:loss,margin:20}"]
+    with subprocess.Popen([sys.executable, "-m", "train", *job, "out=run"], stdout=subprocess.DEVNULL) as process:
+        wait_for(lambda: steps_taken("run") >= 5)
+        process.kill()
+    assert not Path("run/model").exists()
+    assert main([*job, "out=run"]) == main([*job, "out=unbroken"]) == 0
+    assert same(weights(Path("run/model")), weights(Path("unbroken/model")))
