@@ -129,14 +129,14 @@ def test_sides_that_differ_before_their_last_answer_are_refused(change, base):
 @pytest.mark.parametrize(
     ("row", "settings", "expected"),
     [
-        ({"prompt": "q", "completion": "a"}, [], ("sft", 2e-4)),
-        ({"prompt": "q", "completion": "a", "rejected": True}, ["method=full"], ("sft", 2e-5)),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, [], ("dpo", 2e-5)),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["method.name=full"], ("dpo", 2e-6)),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["data.completion=chosen"], ("sft", 2e-4)),
+        ({"prompt": "q", "completion": "a"}, [], ("sft", 1e-3)),
+        ({"prompt": "q", "completion": "a", "rejected": True}, ["method=full"], ("sft", 1e-4)),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, [], ("dpo", 1e-4)),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["method.name=full"], ("dpo", 1e-5)),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["data.completion=chosen"], ("sft", 1e-3)),
         ({"text": "t", "url": "u"}, ["train.learning_rate=1"], ("text", 1)),
-        ({"text": "t", "label": "a"}, [], ("sft", 2e-4)),
-        ({"text": "t", "sentiment": "a"}, [], ("sft", 2e-4)),  # and then refused, since that may be its answer
+        ({"text": "t", "label": "a"}, [], ("sft", 1e-3)),
+        ({"text": "t", "sentiment": "a"}, [], ("sft", 1e-3)),  # and then refused, since that may be its answer
     ],
 )
 def test_the_objective_follows_the_columns_and_the_learning_rate_both(row, settings, expected, base):

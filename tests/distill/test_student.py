@@ -245,7 +245,7 @@ def test_a_rival_gets_its_own_system_prompt(finished_run, model_folder, monkeypa
 
     monkeypatch.setattr(LocalGenerator, "generate", noting)
     with serving(lambda _: "red") as server:
-        rivals = ["prompted", finished_run, "described", server.url]
+        rivals = ["./prompted", finished_run, "described", server.url]
         settings = [f"eval.gates.g{at}={{metric:chrf,vs:'{rival}'}}" for at, rival in enumerate(rivals)]
         settings += [f"eval.models.described={{model:'{server.url}',system_file:given.txt}}", "eval.max_new_tokens=2"]
         rows = tiny.write_rows("test.jsonl", UNSEEN[:4])

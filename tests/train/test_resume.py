@@ -100,7 +100,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, harm, model_fold
 
 def test_a_lost_best_checkpoint_gives_way_to_the_next_best(train, monkeypatch, capsys):
     losses = iter([6, 5, 5.5, 5.4])
-    monkeypatch.setattr("train.monitor.Validation.loss", lambda *_: next(losses))
+    monkeypatch.setattr("train.monitor.Validation.figures", lambda *_: {"validation_loss": next(losses)})
     run = stopped(train, monkeypatch, 5, "train.validate_every=2", "train.save_every=1")
     assert saved(run) == [2, 4, 5]
     truncate(run / "checkpoints/step-2/adapter_model.safetensors")
