@@ -142,7 +142,9 @@ def _adapted(layer: Any, activation: Any, first: Tensor, second: Tensor | None) 
 
 
 class _Adapted(torch.autograd.Function):
-    """x Wᵀ + scale · x Aᵀ Bᵀ, with the adapter's part added inside a matrix product, on the way back too.
+    """x Wᵀ + scale · x Aᵀ Bᵀ, with the sum made inside a matrix product, on the way back too.
+
+    The base's product comes second, since it is slow enough to hide the reading of the adapter's.
 
     With an activation, x is activation(first) · second, which is made again in place of being kept. With none, x is
     `first`, and the adapter reads `second` if there is one: x after dropout.
@@ -157,10 +159,10 @@ class _Adapted(torch.autograd.Function):
             with without_autocast(first):  # as it will be made again
                 x = activation(first) * second
         read = x if activation or second is None else second
-        a, b = a.to(x.dtype), b.to(x.dtype)
-        low = torch.mm(_rows(read), a.T).mul_(scale)
-        output = functional.linear(x, _weight(base, x.dtype), _bias(base, x.dtype))
-        _rows(output).addmm_(low, b.T)
+        a, b = a.to(x.dtype), _scaled(b, scale, x.dtype)
+        low = functional.linear(read, a)
+        output = functional.linear(low, b, _bias(base, x.dtype))
+        _rows(output).addmm_(_rows(x), _weight(base, x.dtype).T)
         ctx.settings = base, scale, activation, read is not x
         ctx.save_for_backward(a, b, low, *((first, second) if activation else (read,)))
         return output
@@ -173,21 +175,25 @@ class _Adapted(torch.autograd.Function):
             with torch.enable_grad():
                 activated = activation(gate := inputs[0].detach().requires_grad_())
             read = activated * inputs[1]
-        d_low = torch.mm(gradient, b).mul_(scale)
-        d_adapter = torch.mm(d_low.T, _rows(read)), torch.mm(gradient.T, low)
+        d_low = torch.mm(gradient, b)
+        d_adapter = torch.mm(d_low.T, _rows(read)), _scaled(torch.mm(gradient.T, _rows(low)), scale, torch.float32)
         shape, d_first, d_second = read.shape, None, None
         del read
         if any(ctx.needs_input_grad[5:]):
-            d_rows = torch.mm(gradient, _weight(base, gradient.dtype))
+            d_read, weight = torch.mm(d_low, a), _weight(base, gradient.dtype)
             if has_dropout:
-                d_second = torch.mm(d_low, a).view(shape)
+                d_first, d_second = torch.mm(gradient, weight).view(shape), d_read.view(shape)
             else:
-                d_rows.addmm_(d_low, a)
-            d_first = d_rows.view(shape)
+                d_first = d_read.addmm_(gradient, weight).view(shape)
             if activation:
                 d_second = d_first * activated
                 (d_first,) = torch.autograd.grad(activated, gate, d_first.mul_(inputs[1]))
         return None, None, None, *d_adapter, d_first, d_second
+
+
+def _scaled(tensor: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """Multiplies and casts in one kernel."""
+    return torch.mul(tensor, scale, out=torch.empty_like(tensor, dtype=dtype))
 
 
 def _rows(tensor: Tensor) -> Tensor:
