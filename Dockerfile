@@ -1,5 +1,5 @@
 # docker build -t retort . && docker run --gpus all --ipc=host -v "$PWD:/job" retort recipe=quickstart
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim
 
 # PyTorch's wheels bring CUDA. Triton and torch.compile build their launchers with the system's compilers.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ libc6-dev && rm -rf /var/lib/apt/lists/*

@@ -100,7 +100,7 @@ def prompt_groups(
 ) -> Indices:
     """Returns for each row the place of a row that stands for its near-duplicates. Equal keys mean the same prompt."""
     _, distinct, prompt_of = np.unique(keys, return_index=True, return_inverse=True)
-    groups = near_duplicate_groups(list(map(signatures, distinct)), lambda prompt: whole_prompt(distinct[prompt]))
+    groups = near_duplicate_groups([signatures(int(at)) for at in distinct], lambda at: whole_prompt(int(distinct[at])))
     found: Indices = distinct[groups[prompt_of]]
     return found
 
@@ -184,5 +184,5 @@ def _without(hashes: Shingles, template: Shingles) -> Shingles:
     """A prompt that is all template keeps one shingle that stands for the whole of it."""
     if len(template):
         varying = hashes[template[np.searchsorted(template, hashes) % len(template)] != hashes]
-        return varying if len(varying) else hashes.sum(keepdims=True)
+        return varying if len(varying) else hashes.sum(dtype=np.uint64, keepdims=True)
     return hashes

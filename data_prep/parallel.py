@@ -7,19 +7,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any
 
 from retort.distributed import signals
 
-In = TypeVar("In")
-Out = TypeVar("Out")
 CHUNK = 500
 ROWS_WORTH_WORKERS = 2000
 MOST_WORKERS = 16
 _work: Callable[[Any], Any]  # a worker's function, inherited by fork since tokenizers and scanners don't pickle
 
 
-def parallel_map(function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+def parallel_map[In, Out](function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
     items = iter(items)
     # The first rows are done here: most files end there, and most mistakes show there.
     yield from map(function, islice(items, ROWS_WORTH_WORKERS))

@@ -6,12 +6,10 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar, overload
-
-T = TypeVar("T")
+from typing import Any, overload
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """The file has no name, so nothing else can read it and it goes when the process does."""
 
     def __init__(self) -> None:
@@ -30,7 +28,7 @@ class Spool(Generic[T]):
         return row
 
 
-class Selection(Sequence[T]):
+class Selection[T](Sequence[T]):
     def __init__(self, spool: Spool[T] | Sequence[T], indices: Sequence[int]) -> None:
         self._spool, self._indices = spool, indices
 

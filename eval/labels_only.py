@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from data_prep.labels import label_counts, teaches_only_its_answer
 from retort.config.schema import Config
@@ -10,21 +9,19 @@ from retort.errors import InputError
 from retort.example import Example
 from retort.inference.models import GgufModel, LocalModel, Model
 
-M = TypeVar("M", bound=Model)
 
-
-def held_to_labels(model: M, config: Config, rows: Callable[[], Iterable[Example]]) -> M:
+def held_to_labels[M: Model](model: M, config: Config, rows: Callable[[], Iterable[Example]]) -> M:
     """Returns the model as it is, unless the config asks for labels only."""
     return _held(model, list(rows())) if config.eval.labels_only else model
 
 
-def as_its_run_has_it(model: M) -> M:
+def as_its_run_has_it[M: Model](model: M) -> M:
     """A rival answers as its own run's gates had it answer."""
     is_held = model.run and model.run.settings()["eval"].get("labels_only")
     return _held(model, list(model.run.examples("train"))) if model.run and is_held else model
 
 
-def _held(model: M, rows: Sequence[Example]) -> M:
+def _held[M: Model](model: M, rows: Sequence[Example]) -> M:
     if not isinstance(model, LocalModel | GgufModel):
         raise InputError(
             "eval.labels_only needs a model that runs on this machine. "

@@ -69,7 +69,7 @@ class GateScores:
 
     @property
     def scored(self) -> NDArray[np.bool_]:
-        return np.isfinite(sum(side.values() for side in self.sides))
+        return np.isfinite(np.sum([side.values() for side in self.sides], axis=0))
 
 
 def decide(named: NamedGate, gate_scores: GateScores) -> GateResult:

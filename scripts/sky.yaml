@@ -24,7 +24,7 @@ file_mounts:
 
 setup: |
   set -e
-  uv venv --python 3.11 --allow-existing ~/retort-env
+  uv venv --python 3.15 --allow-existing ~/retort-env
   uv pip install --python ~/retort-env --constraint constraints.txt .
 
 run: |

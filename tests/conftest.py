@@ -5,6 +5,7 @@ import shutil
 os.environ["WANDB_MODE"] = "disabled"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # whatever the machine sets for the real hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as a command sets it, before importing torch
 os.environ["COLUMNS"] = "120"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from operator import call
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -16,8 +16,6 @@ from retort.distributed.process_group import ProcessGroup
 from retort.errors import InputError
 from retort.model.device import Device
 
-T = TypeVar("T")
-
 
 class Entry(nn.Module):
     """DDP and FSDP act around a module's forward, so every pass through the model is made inside this one's."""
@@ -26,7 +24,7 @@ class Entry(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()
 
 

@@ -1,6 +1,5 @@
 """Whether tuning has moved a model towards the chosen answer of a pair."""
 
-import numpy as np
 
 from eval.metrics.definition import Outcome, Unfit, metric
 
@@ -12,6 +11,6 @@ def reward_accuracy(outcome: Outcome, length_normalized: bool) -> bool:
         raise Unfit("has no rejected answer")
     if not outcome.pair or not outcome.bases_pair:  # the trial before training
         return True
-    total = np.mean if length_normalized else np.sum
-    chosen, rejected = (total(ours - theirs) for ours, theirs in zip(outcome.pair, outcome.bases_pair, strict=True))
+    gains = (ours - theirs for ours, theirs in zip(outcome.pair, outcome.bases_pair, strict=True))
+    chosen, rejected = (gain.mean() if length_normalized else gain.sum() for gain in gains)
     return bool(chosen > rejected)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from retort.config.schema import Config
 from retort.distributed import signals
@@ -177,7 +177,8 @@ def _joined(kind: str) -> Iterator["ProcessGroup"]:
         int(os.environ["WORLD_SIZE"]),
         int(os.environ["RANK"]),
     )
-    group = ProcessGroup(distributed.new_group(backend="gloo", timeout=NO_TIMEOUT))
+    of_hosts: Any = distributed.new_group(backend="gloo", timeout=NO_TIMEOUT)
+    group = ProcessGroup(of_hosts)
     try:
         with belonging_to(group):
             yield group

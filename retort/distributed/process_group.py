@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -19,7 +19,6 @@ from torch import Tensor, distributed
 from retort.distributed import signals
 from retort.errors import RetortError, RunError, Stopped, first_line
 
-T = TypeVar("T")
 POOLING_SECONDS = 0.25
 
 
@@ -69,7 +68,7 @@ class ProcessGroup:
         with suppress(RankLost):
             self.broadcast(lambda: None)
 
-    def all_gather(self, function: Callable[[], T]) -> list[T]:
+    def all_gather[T](self, function: Callable[[], T]) -> list[T]:
         """Every rank's result. If any rank raises, all do."""
         if not self._control:
             return [function()]
@@ -88,13 +87,13 @@ class ProcessGroup:
             raise failure
         return [result for result, _ in replies]
 
-    def everywhere(self, function: Callable[[], T]) -> T:
+    def everywhere[T](self, function: Callable[[], T]) -> T:
         """This rank's own result, once every rank has one."""
         kept: list[T] = []
         self.all_gather(lambda: kept.append(function()))
         return kept[0]
 
-    def broadcast(self, function: Callable[[], T]) -> T:
+    def broadcast[T](self, function: Callable[[], T]) -> T:
         """Only rank 0 calls the function."""
         message: list[Any] = [self.everywhere(lambda: function() if self.is_main else None)]
         if self._control:
@@ -115,7 +114,7 @@ class ProcessGroup:
     def was_signalled(self) -> bool:
         return any(self.all_gather(signals.received))
 
-    def pooled(self, own: Iterable[T]) -> Iterator[T]:
+    def pooled[T](self, own: Iterable[T]) -> Iterator[T]:
         """All that the ranks yield, as it comes. Each works in a thread, so that none waits for another."""
         found: deque[T] = deque()
         over = Event()

@@ -117,7 +117,7 @@ class LabelChooser:
         losses = np.empty(len(sequences))
         for at, token_losses in self.generator.token_losses(sequences):
             losses[at] = token_losses.sum()
-        for row, best in enumerate(losses.reshape(len(examples), -1).argmin(1)):
+        for row, best in enumerate(losses.reshape(len(examples), -1).argmin(1).tolist()):
             sequence = sequences[at := row * len(self.labels) + best]
             tokens, confidence = sequence.supervised_tokens, float(np.exp(-losses[at]))
             answer = Prediction(examples[row].id, self.labels[best], True, tokens, confidence=confidence)

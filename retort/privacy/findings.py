@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 from retort.config.schema import PrivacyConfig
 
@@ -30,10 +29,7 @@ class Finding:
         return Finding(kind, match[group], match.start(group), is_certain)
 
 
-F = TypeVar("F", bound=Finding)
-
-
-def without_overlaps(findings: Iterable[F], length: int) -> Iterator[F]:
+def without_overlaps[F: Finding](findings: Iterable[F], length: int) -> Iterator[F]:
     """Yields the findings of a text of this length. Where two overlap, the earlier in the list wins."""
     taken = bytearray()
     for finding in findings:

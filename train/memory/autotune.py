@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,6 @@ from retort.engine.memory import Lengths, MemoryPlan, free_bytes, keep_freed_mem
 from retort.io.console import say
 from retort.model.device import Device, release_memory
 from retort.tokenization.encoder import Encoded, TokenSequence
-
-T = TypeVar("T")
 
 
 def training_engine(
@@ -66,14 +64,14 @@ class MemoryAutotuner:
             group.all_gather(lambda: self._shrink_until_done(self._trial_step))
             self._adopt_smallest(self.plan)
 
-    def within_memory(self, work: Callable[[], T]) -> T:
+    def within_memory[T](self, work: Callable[[], T]) -> T:
         """Does the work again with a smaller plan if it runs out. It must change nothing but gradients.
 
         With several ranks it can't, since a rank can't take back what it has begun to exchange.
         """
         return self._shrink_until_done(work) if self.engine.group.size == 1 else work()
 
-    def _shrink_until_done(self, work: Callable[[], T]) -> T:
+    def _shrink_until_done[T](self, work: Callable[[], T]) -> T:
         while True:
             try:
                 return work()

@@ -16,7 +16,7 @@ from train.__main__ import main
 def test_a_sweep_outlasts_a_failed_gate_and_a_broken_run_and_ranks_on_validation_rows(job, capsys):
     gate = "eval.gates.learned={metric:loss,max:5.9,interval:false}"
     assert main(["--multirun", *job, "method=full", "train.learning_rate=1e-7,30,3e-3", gate, "out=sweep"]) == 1
-    table = capsys.readouterr().out.rpartition("validation loss ")[2]
+    table = capsys.readouterr().out.rpartition("validation error ")[2]
     rows = re.findall(r"(\d?) +train.learning_rate=(\S+) +([\d.]*) +(\w+) +(\S+)", table)
     assert [(rank, float(rate), ending) for rank, rate, _, ending, _ in rows] == [
         ("1", 3e-3, "pass"),
@@ -24,9 +24,9 @@ def test_a_sweep_outlasts_a_failed_gate_and_a_broken_run_and_ranks_on_validation
         ("", 30, "broke"),
     ]
     assert sorted(Path(row[-1]) for row in rows) == sorted(Path("sweep").glob("train*"))
-    assert float(rows[0][2]) == pytest.approx(metrics(Path(rows[0][-1]))[-1]["validation_loss"], abs=1e-4)
+    assert float(rows[0][2]) == pytest.approx(metrics(Path(rows[0][-1]))[-1]["validation_error"], abs=1e-4)
     assert "don't compare" not in table
-    assert f"0.003, by its validation loss. Its verdict is pass: {rows[0][-1]}" in table
+    assert f"0.003, by its validation error. Its verdict is pass: {rows[0][-1]}" in table
     assert "Gate learned" in next(Path("sweep").glob("*.html")).read_text()
 
 
@@ -71,6 +71,7 @@ def test_a_downloaded_job_runs_with_no_network(job, model_folder):
     job = [*job, "model.name=acme/student", "eval.gates.rival={metric:loss,vs:acme/rival,interval:false}"]
     with hub.serving({"acme/student": files | {"pytorch_model.bin": b"again"}, "acme/rival": files}) as server:
         environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "0"}
+        environment["HF_HUB_ETAG_TIMEOUT"] = "1500000000"  # more than a socket can wait
         subprocess.run([*command, "download", *job], env=environment, check=True)
     assert not list(Path("hub").rglob("*.bin"))
     subprocess.run([*command, *job], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
