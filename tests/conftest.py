@@ -5,7 +5,6 @@ import shutil
 os.environ["WANDB_MODE"] = "disabled"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # whatever the machine sets for the real hub
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and tests run side by side
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as a command sets it, before importing torch
 os.environ["COLUMNS"] = "120"
@@ -29,6 +28,10 @@ def pytest_collection_finish():
     gc.freeze()  # every run collects garbage a few times, and would walk the libraries' objects each time
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # else Triton reports its objects as leaks
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
@@ -43,9 +46,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
+def in_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    # Else every test that starts a process waits for the secret scanner to compile its rules.
+    monkeypatch.setenv("KF_RULE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "scanner-rules"))
 
 
 @pytest.fixture(scope="session")

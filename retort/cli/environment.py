@@ -17,7 +17,6 @@ from retort.io.console import is_interactive
 from retort.io.files import explaining_full_disk
 
 PACKAGES = ("data_prep", "fairness", "eval", "distill", "train")
-LONGEST_TIMEOUT = 86_400  # seconds. The hub's client crashes on one of 25 days, which some set to mean "never"
 
 
 @contextmanager
@@ -65,9 +64,6 @@ def quiet_libraries() -> None:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # else loading old weights asks a hub service to convert them
-    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-        if int(os.environ.get(name) or 0) > LONGEST_TIMEOUT:
-            os.environ[name] = str(LONGEST_TIMEOUT)
     if os.environ.get("RETORT_DEBUG"):
         return
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

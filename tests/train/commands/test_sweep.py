@@ -71,7 +71,7 @@ def test_a_downloaded_job_runs_with_no_network(job, model_folder):
     job = [*job, "model.name=acme/student", "eval.gates.rival={metric:loss,vs:acme/rival,interval:false}"]
     with hub.serving({"acme/student": files | {"pytorch_model.bin": b"again"}, "acme/rival": files}) as server:
         environment = os.environ | {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "0"}
-        environment["HF_HUB_ETAG_TIMEOUT"] = "1500000000"  # more than a socket can wait
+        environment["HF_HUB_ETAG_TIMEOUT"] = "1500000000"  # as some machines set it, to mean "never"
         subprocess.run([*command, "download", *job], env=environment, check=True)
     assert not list(Path("hub").rglob("*.bin"))
     subprocess.run([*command, *job], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
