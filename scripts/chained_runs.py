@@ -41,10 +41,10 @@ def main() -> None:
     }
     runs["text"] += ["train.epochs=1", "train.batch_size=8"]
     runs["tuned"] += ["eval.gates.improved={metric:loss,vs:base}"]
-    runs["dpo"] += ["data.test=0.2", "train.learning_rate=2e-4"]
+    runs["dpo"] += ["data.test=0.2"]
     table, trained = [], set[str]()
     for name, settings in runs.items():
-        gates = gates_of(out / name, [*settings, f"name={name}"])
+        gates = gates_of(out / name, [*settings, "train.learning_rate=2e-4", f"name={name}"])
         train, test = (
             {row["messages"][0]["content"] for row in read_jsonl(out / name / f"data/{part}.jsonl")}
             for part in ("train", "test")

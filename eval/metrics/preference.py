@@ -1,6 +1,5 @@
 """Whether tuning has moved a model towards the chosen answer of a pair."""
 
-
 from eval.metrics.definition import Outcome, Unfit, metric
 
 
