@@ -27,7 +27,7 @@ PROMPT = "Is the income high? {sex}, {married}, {education}, {hours_per_week} ho
 SETTINGS = [
     SMALL_MODEL,
     *("data.group=sex", "data.deduplicate=false", "data.test=0.01", "data.validation=0"),
-    *("train.batch_size=32", "train.learning_rate=4e-4"),
+    *("train.epochs=2", "train.batch_size=32", "train.learning_rate=4e-4"),
 ]
 
 

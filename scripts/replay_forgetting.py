@@ -30,7 +30,7 @@ def main() -> None:
     for name, rows in files.items():
         write_jsonl(out / f"{name}.jsonl", rows)
     shared = [SMALL_MODEL, f"data.path={out}/task.jsonl", f"data.test={out}/test.jsonl", "data.validation=0"]
-    shared += ["train.learning_rate=1e-3", "eval.gates.accurate={metric:exact_match,min:0.7}"]
+    shared += ["train.epochs=2", "train.learning_rate=1e-3", "eval.gates.accurate={metric:exact_match,min:0.7}"]
     shared += [
         f"eval.gates.{name}={{metric:loss,data:{out}/{name}.jsonl,vs:base,margin:0.05}}" for name in ("dolly", "alpaca")
     ]
