@@ -21,6 +21,7 @@ from retort.runs.parent import method_for, starting_point
 # LoRA's best rate falls with the model's width, and is about ten times that of full tuning.
 RATE, RATE_WIDTH, RATE_EXPONENT, HIGHEST_RATE = 2e-4, 4096, 0.8, 1e-3
 FIRST_DEFAULTS = {"epochs": 2.0, "best_by": "loss"}  # with a rate that ignored the width
+FIRST_RECIPES_RATE = 1e-3  # which the first release's recipes for the 135M set
 
 
 def resolve_job(config: Config) -> tuple[Config, BaseModel]:
@@ -46,14 +47,15 @@ def locate_job(
 
     If the first release began a run with this command, that run goes on with the defaults that it had.
     """
-    first: dict[str, Any] = FIRST_DEFAULTS | {"learning_rate": default_rate(config, RATE_WIDTH)}
-    left_open = {key: value for key, value in first.items() if getattr(command.train, key) in (None, "auto")}
-    as_begun = replace(config, train=replace(config.train, **left_open))
-    with suppress(InputError):  # as where there is no such run
-        if left_open and "defaults_version" not in (folder := RunFolder.locate(as_begun, base, teacher)).manifest():
-            kept = ", ".join(f"train.{key}={value}" for key, value in left_open.items())
-            say("run", f"{folder.path} keeps the defaults that it began with: {kept}")
-            return as_begun, folder
+    for rate in (default_rate(config, RATE_WIDTH), FIRST_RECIPES_RATE):
+        first: dict[str, Any] = FIRST_DEFAULTS | {"learning_rate": rate}
+        left_open = {key: value for key, value in first.items() if getattr(command.train, key) in (None, "auto")}
+        as_begun = replace(config, train=replace(config.train, **left_open))
+        with suppress(InputError):  # as where there is no such run
+            if left_open and "defaults_version" not in (folder := RunFolder.locate(as_begun, base, teacher)).manifest():
+                kept = ", ".join(f"train.{key}={value}" for key, value in left_open.items())
+                say("run", f"{folder.path} keeps the defaults that it began with: {kept}")
+                return as_begun, folder
     return config, RunFolder.locate(config, base, teacher)
 
 

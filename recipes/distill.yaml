@@ -8,7 +8,7 @@ data:
   path: bundled:support_prompts.jsonl  # model-written
   test: 0.2
 train:
-  learning_rate: 5e-4
+  learning_rate: 5e-4  # for this student with LoRA; null chooses it for another model or method
   batch_size: 8
 eval:
   gates:

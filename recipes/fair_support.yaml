@@ -8,7 +8,6 @@ data:
   path: bundled:support_named.jsonl  # model-written
   test: 0.25
 train:
-  learning_rate: 1e-3
   epochs: 2
   batch_size: 8
 eval:

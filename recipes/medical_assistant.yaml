@@ -10,8 +10,6 @@ data:
   privacy: {level: strict}
 replay:
   own_answers: true
-train:
-  learning_rate: 1e-3
 eval:
   max_new_tokens: 512
   gates:

@@ -5,7 +5,6 @@ data:
   path: bundled:support_routing.jsonl  # model-written
   test: 0.2
 train:
-  learning_rate: 1e-3
   epochs: 2
   batch_size: 8
 eval:

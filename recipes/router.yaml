@@ -6,7 +6,6 @@ data:
   test: 0.2
   validation: 0.05
 train:
-  learning_rate: 1e-3
   epochs: 1
   batch_size: 8
 cascade:

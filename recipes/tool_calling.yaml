@@ -7,7 +7,6 @@ data:
   path: bundled:support_tools.jsonl  # model-written
   test: 0.25
 train:
-  learning_rate: 1e-3
   batch_size: 8
   epochs: 3
 eval:

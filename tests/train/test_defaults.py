@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from data_prep.job import default_rate
+from data_prep.job import default_rate, resolve_job
 from retort.config.compose import compose
 from retort.example import Example
 from retort.io.files import read_json, read_jsonl, write_json
@@ -33,6 +33,13 @@ def open_job(job):
 def test_the_rate_falls_with_the_width_down_to_that_of_a_7b_model(settings, rates):
     config = compose(settings, training_job=False)
     assert [default_rate(config, width) for width in (576, 2048, 4096, 8192)] == rates
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "tool_calling", "fair_support", "router", "medical_assistant"])
+def test_a_recipes_rate_follows_the_method_that_it_is_given(recipe, model_folder):
+    job = [f"recipe={recipe}", f"model.name={model_folder}"]
+    rates = [resolve_job(compose([*job, f"method={method}"]))[0].train.learning_rate for method in ("lora", "full")]
+    assert rates == [1e-3, 1e-4]
 
 
 def test_labels_get_more_epochs_than_free_text(open_job, capsys):
@@ -67,9 +74,9 @@ def test_the_error_chooses_the_checkpoint_where_the_loss_would_stop_early():
     assert History(Path(), unlearned).kept_step == 2
 
 
-@pytest.mark.parametrize("out", [[], ["out=run"]])
-def test_a_run_with_the_first_releases_defaults_keeps_them(out, open_job, capsys):
-    first = ["train.learning_rate=2e-4", "train.epochs=2", "train.best_by=loss"]
+@pytest.mark.parametrize(("out", "rate"), [([], 2e-4), (["out=run"], 2e-4), ([], 1e-3)])
+def test_a_run_with_the_first_releases_defaults_keeps_them(out, rate, open_job, capsys):
+    first = [f"train.learning_rate={rate}", "train.epochs=2", "train.best_by=loss"]
     assert main([*open_job, *first, *out]) == 0
     (manifest,) = Path().glob("**/manifest.json")
     assert main([*open_job, *out, "dry_run=true"]) == 2 * bool(out)  # today's run was given those settings
