@@ -50,7 +50,8 @@ def show_gates(results: Results) -> None:
     if "length" in results.shown:
         say("length", length_change(results.shown["length"]))
     if (cost := results.cost.get("model")) and cost.p50 is not None:
-        say("cost", f"tokens an answer: {_percentiles(cost)}; {cost.tokens_per_second or 0:,.0f} tokens/s")
+        speed = f"; {cost.tokens_per_second:,.1f} tokens/s" if cost.tokens_per_second else ""
+        say("cost", f"tokens an answer: {_percentiles(cost)}{speed}")
 
 
 def show_findings(findings: Findings, run: StoredRun) -> None:

@@ -1,11 +1,14 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from eval.report.charts import LossChart
+from eval.report.terminal import show_gates
+from eval.results import Cost, Results
 from retort.runs.history import History
 from tests.support.chat_server import asked, serving
 
@@ -28,6 +31,12 @@ def test_a_regression_is_shown_beside_the_other_answer_as_text(hostile_report, r
     worst = page.partition("Worst rows")[2]
     assert "worse than production on 1 row" in worst
     assert worst.count(rows[3]["completion"]) == 3  # in the prompt, as the reference, and as production's answer
+
+
+@pytest.mark.parametrize(("speed", "shown"), [(None, "p99 3\n"), (0.4, "p99 3; 0.4 tokens/s\n")])
+def test_an_unknown_or_low_speed_is_not_shown_as_zero(speed, shown, finished_run, capsys):
+    show_gates(replace(Results.read(finished_run / "eval"), cost={"model": Cost(9, 0, 1, 2, 3, speed)}))
+    assert capsys.readouterr().out.endswith(shown)
 
 
 def test_a_training_report_has_the_verdict_first_and_then_the_rest(finished_run):
