@@ -41,6 +41,7 @@ class Evidence:
     """
 
     sums: NDArray[np.float64]
+    typical_sums: NDArray[np.float64]  # what a typical row would have got at the same visits
     weights: NDArray[np.float64]
     last_weights: NDArray[np.float64]
 
@@ -50,12 +51,14 @@ class Evidence:
         groups = np.array([codes[answer_of(row)] for row in train.examples]) if codes else np.zeros(len(train), int)
         visits = visits[np.argsort(groups[visits["row"]], kind="stable")]
         losses, sizes = visits["loss"].astype(np.float64), np.bincount(groups[visits["row"]], minlength=len(codes))
-        weights = [
-            _weights(own, LABELS_VISITS if codes else PERIOD_VISITS) for own in np.split(losses, sizes.cumsum()[:-1])
-        ]
-        last = np.array([own[-1] if len(own) else 0 for own in weights])
-        sums, totals = (np.bincount(visits["row"], np.concatenate(weights) * each, len(train)) for each in (losses, 1))
-        return Evidence(sums.astype(np.float64), totals.astype(np.float64), last[groups])
+        period = LABELS_VISITS if codes else PERIOD_VISITS
+        by_group = [_typical_losses(own, period) for own in np.split(losses, sizes.cumsum()[:-1])]
+        last, typical = np.exp([-own[-1] if len(own) else -np.inf for own in by_group]), np.concatenate(by_group)
+        sums, typical_sums, totals = (
+            np.bincount(visits["row"], np.exp(-typical) * each, len(train)).astype(np.float64)
+            for each in (losses, typical, 1)
+        )
+        return Evidence(sums, typical_sums, totals, last[groups])
 
     @property
     def losses(self) -> NDArray[np.float64]:
@@ -67,14 +70,23 @@ class Evidence:
         middle = np.nanmedian(losses := self.losses)
         return max(LEAST_LOSS, float(middle + DEVIATIONS * np.nanmedian(abs(losses - middle))))
 
+    def outliers(self) -> list[int]:
+        """Returns the rows over the threshold, by how far they exceeded a typical row of their time.
+
+        By loss alone, the rows that a short run saw only in its first updates would crowd out the others.
+        """
+        rows = np.flatnonzero(self.losses > self.threshold)
+        excess = (self.sums - self.typical_sums)[rows] / self.weights[rows]
+        return [int(at) for at in rows[np.argsort(-excess, kind="stable")]]
+
     def after_last_pass(self, rows: Sequence[int], losses: Sequence[float]) -> NDArray[np.float64]:
         last = self.last_weights[rows]
         return (self.sums[rows] + last * np.array(losses)) / (self.weights[rows] + last)
 
 
-def _weights(losses: NDArray[np.float64], period: int) -> NDArray[np.float64]:
+def _typical_losses(losses: NDArray[np.float64], period: int) -> NDArray[np.float64]:
     periods = np.array_split(losses, max(1, len(losses) // period))
-    return np.repeat([np.exp(-np.median(each)) if len(each) else 0 for each in periods], list(map(len, periods)))
+    return np.repeat([np.median(each) if len(each) else 0.0 for each in periods], list(map(len, periods)))
 
 
 def find_suspects(
@@ -85,7 +97,7 @@ def find_suspects(
         return []
     evidence = Evidence.of(visits, train)
     most = max(FEWEST_CHECKED, int(min(CHECKED_SHARE_OF_ROWS * len(train), CHECKED_SHARE_OF_VISITS * len(visits))))
-    if not (checked := _without_unlearned_labels(_highest(evidence.losses, evidence.threshold), train)[:most]):
+    if not (checked := _without_unlearned_labels(evidence.outliers(), train)[:most]):
         return []
     top = train.only(checked)
     with model.load(top.examples, 0, config) as scorer:

@@ -10,13 +10,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from data_prep.__main__ import main as prepare
+from data_prep.prepared import Part
 from retort.errors import Stopped
 from retort.example import Example
 from retort.io.files import read_jsonl
 from tests.support import tiny
 from tests.support.runs import at_step
 from train.__main__ import main
-from train.row_losses import RowLosses
+from train.row_losses import VISIT, RowLosses
+from train.suspects import Evidence
 
 FLIPPED = range(3, 300, 17)  # line numbers, from 0
 
@@ -71,6 +73,15 @@ def test_a_label_that_was_never_learned_is_not_listed_unless_it_is_misspelt(nois
     assert main([*noisy[0], f"data.train_only={tiny.write_rows('odd.jsonl', odd)}", "out=run"]) == 0
     answers = {row["answer"] for row in read_jsonl(Path("run/data/suspects.jsonl"))}
     assert "gren" in answers and "purple" not in answers
+
+
+def test_rows_seen_only_before_anything_was_learned_dont_crowd_out_a_wrong_one(base):
+    rows = [Example(str(at), [{"role": "user", "content": str(at)}]).answered("ab"[at % 2]) for at in range(240)]
+    train = Part.of((row.as_row() for row in rows), base.encoder)
+    losses = np.array([12.0] * 48 + [0.1] * 192)
+    losses[[5, 100, 201]] = 21, 8, 6
+    visits = np.array(list(enumerate(losses)), VISIT)
+    assert Evidence.of(visits, train).outliers()[:3] == [5, 100, 201]
 
 
 def test_clean_rows_have_no_suspects(finished_run):
