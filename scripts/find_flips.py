@@ -1,6 +1,8 @@
 """Flips 5% of Banking77's training labels at random, and counts how many of them the run's suspects find.
 
 python scripts/find_flips.py BANKING77_FOLDER OUT_FOLDER
+
+The share of the time is that of one command, so it means nothing for a run that was resumed.
 """
 
 import random
@@ -35,7 +37,7 @@ def main() -> None:
 
     started = time.process_time()
     with patch.object(pipeline, "find_suspects", timed):
-        job = [SMALL_MODEL, f"data.path={out}/flipped.jsonl", "data.test=0.02", "data.validation=0", "train.epochs=2"]
+        job = [SMALL_MODEL, f"data.path={out}/flipped.jsonl", "data.test=0.02", "data.validation=0", "train.epochs=1"]
         gates_of(out / "run", job)
     flips = truth.keys() & {row["id"] for row in read_jsonl(out / "run/data/train.jsonl")}
     suspects = list(read_jsonl(out / "run/data/suspects.jsonl"))
