@@ -47,7 +47,8 @@ def locate_job(
 
     If the first release began a run with this command, that run goes on with the defaults that it had.
     """
-    for rate in (default_rate(config, RATE_WIDTH), FIRST_RECIPES_RATE):
+    given = command.train.learning_rate
+    for rate in [given] if given else [default_rate(config, RATE_WIDTH), FIRST_RECIPES_RATE]:
         first: dict[str, Any] = FIRST_DEFAULTS | {"learning_rate": rate}
         left_open = {key: value for key, value in first.items() if getattr(command.train, key) in (None, "auto")}
         as_begun = replace(config, train=replace(config.train, **left_open))
