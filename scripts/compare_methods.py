@@ -7,8 +7,8 @@ All rows are from the training file, so defaults may be chosen on them.
 
 from experiment import SMALL_MODEL, fifteen_intents, folders, gates_of
 
+import retort
 from retort.io.files import write_jsonl
-from train.__main__ import main as retort
 
 METHODS, MESSAGES, HELD_OUT_SHARE = ("lora", "full", "qlora"), 1500, 0.7
 
@@ -20,7 +20,7 @@ def main() -> None:
     job += [f"data.test={HELD_OUT_SHARE}", "eval.gates.accurate={metric:exact_match,min:0.8}"]
     for method in METHODS:
         gates_of(out / method, [*job, f"method={method}"])
-    raise SystemExit(retort(["compare", *(str(out / method) for method in METHODS)]))
+    print(retort.compare(*(out / method for method in METHODS)))
 
 
 if __name__ == "__main__":
